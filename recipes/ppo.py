@@ -1,0 +1,74 @@
+"""PPO: collector processes feed one learner.
+
+python recipes/ppo.py --env LunarLander-v3
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives.value import GAE
+
+from toolkit.collect import CollectorConfig, make_collector
+from toolkit.config import setting
+from toolkit.learn import Learner, add_values, batch_buffer, explained_variance, standardize
+from toolkit.run import Result, Run, main
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(CollectorConfig):
+    recipe = "ppo"
+
+    steps: int = 256
+    minibatch: int = setting(64, "Frames in one update.", least=1)
+    epochs: int = setting(10, "Passes over each batch.", least=1)
+    clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0, most=0.99)
+    clip_schedule: Literal["constant", "linear"] = setting("constant", "linear falls to 0 at --frames.")
+    gae_lambda: float = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
+    value_weight: float = setting(0.5, "Weight of the critic's squared error.", above=0)
+    target_kl: float | None = setting(None, "Leave a batch after an epoch whose KL passes this.", above=0)
+    burn_in: int = setting(0, "Batches at the start that train only the critic.", least=0)
+
+
+def train(config: Config) -> Result:
+    with Run(config) as run:
+        model = run.make_model()
+        advantage = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None)
+        loss = ClipPPOLoss(
+            model.actor,
+            model.critic,
+            clip_epsilon=config.clip,
+            entropy_coeff=config.entropy,
+            critic_coeff=config.value_weight,
+            loss_critic_type="l2",
+            log_explained_variance=False,
+            functional=False,
+        )
+        batch_size = config.envs * config.steps
+        updates = config.frames * config.epochs // min(config.minibatch, batch_size)
+        learner = Learner(model, loss, config, updates=updates)
+        buffer = batch_buffer(batch_size, run.device)
+        collector = make_collector(run.env, model, config)
+        run.track(model=model, learner=learner)
+
+        for batch in run.batches(collector):
+            lr = learner.schedule(run.progress, critic_only=run.epochs < config.burn_in)
+            clip = config.clip * (1 - run.progress if config.clip_schedule == "linear" else 1)
+            loss.clip_epsilon.fill_(clip)
+
+            batch = advantage(add_values(model, batch))
+            batch["advantage"] = standardize(batch["advantage"])
+            buffer.extend(learner.select(batch).flatten())
+            run.log(lr=lr, clip=clip, explained_variance=explained_variance(batch))
+
+            for _ in range(config.epochs):
+                metrics = learner.step(buffer.sample(), config.minibatch)
+                run.log(metrics)
+                if config.target_kl is not None and metrics["kl"] > config.target_kl:
+                    break
+            collector.update_weights()
+    return run.result
+
+
+if __name__ == "__main__":
+    main(Config, train)

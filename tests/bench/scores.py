@@ -1,0 +1,59 @@
+"""Trains presets through the command line and scores them. `make scores ARGS="ppo-acrobot"` picks some."""
+
+import argparse
+import json
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+# name: (arguments of `toolkit train`, the score to reach)
+CASES = {
+    "ppo-cartpole-async": ("ppo --env CartPole-v1", 475),
+    "ppo-cartpole-sync": ("ppo --env CartPole-v1 --collector sync", 475),
+    "ppo-cartpole-inline": ("ppo --env CartPole-v1 --collector inline", 475),
+    "ppo-acrobot": ("ppo --env Acrobot-v1", -90),
+    "ppo-pendulum": ("ppo --env Pendulum-v1", -200),
+    "ppo-lunarlander": ("ppo --env LunarLander-v3", 240),
+}
+
+
+def toolkit(*arguments):
+    command = [sys.executable, "-m", "toolkit", *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def score(name, seed, folder):
+    out = folder / f"{name}-{seed}"
+    began = time.perf_counter()
+    toolkit("train", *shlex.split(CASES[name][0]), "--seed", seed, "--out", out)
+    seconds = time.perf_counter() - began
+    scores = json.loads(toolkit("eval", out, "--episodes", 100, "--json"))
+    return scores["return_mean"], json.loads((out / "summary.json").read_text())["frames"], seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=[""], help="beginnings of: " + ", ".join(CASES))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--out", type=Path, help="keep the runs in this folder")
+    options = parser.parse_args()
+    print("| Case | Frames | Each seed | Mean | Target | Seconds |\n| --- | --- | --- | --- | --- | --- |")
+    missed = False
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in (name for name in CASES if name.startswith(tuple(options.names))):
+            runs = [score(name, seed, options.out or Path(scratch)) for seed in options.seeds]
+            returns, frames, seconds = zip(*runs, strict=True)
+            mean, target = statistics.mean(returns), CASES[name][1]
+            missed |= mean < target
+            each = ", ".join(f"{value:.4g}" for value in returns)
+            cells = [name, f"{max(frames):,}", each, f"{mean:.4g}", target, f"{statistics.median(seconds):.0f}"]
+            print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    sys.exit(int(missed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,20 @@
+"""Parallel actor-critic reinforcement learning, composed from TorchRL."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from toolkit.errors import InputError
+
+if TYPE_CHECKING:
+    from toolkit.run import evaluate, load_policy
+
+__all__ = ["InputError", "evaluate", "load_policy"]
+
+# Imported on first use, so that `toolkit --help` does not wait for torch.
+_LAZY = {"evaluate": "toolkit.run", "load_policy": "toolkit.run"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'toolkit' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

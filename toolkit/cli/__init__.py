@@ -1,0 +1,33 @@
+"""The `toolkit` command. Its help and `list` import no torch; each other command imports what it needs."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from toolkit.errors import InputError, exit_status, suggest
+
+_COMMANDS = {
+    "train": ("training", "RECIPE [FLAGS]", "Train an agent."),
+    "resume": ("training", "RUN [FLAGS]", "Continue a run, to its budget or to a new --frames."),
+    "eval": ("evaluating", "RUN [FLAGS]", "Score a run's policy."),
+    "list": ("recipes", "", "Show the recipes and their presets."),
+    "copy": ("recipes", "RECIPE [--to FILE]", "Copy a recipe out, to edit it."),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    with exit_status():
+        if name in ("-h", "--help"):
+            print(_help())
+        elif name not in _COMMANDS:
+            raise InputError(f"There is no command {name!r}.{suggest(name, _COMMANDS)} See `toolkit --help`.")
+        else:
+            module = importlib.import_module(f"toolkit.cli.{_COMMANDS[name][0]}")
+            getattr(module, f"{name}_command")(rest)
+
+
+def _help() -> str:
+    lines = [f"  toolkit {f'{name} {usage}':<28}{about}" for name, (_, usage, about) in _COMMANDS.items()]
+    footer = "RUN is a run folder or one checkpoint file. Add --help to a command to see its flags."
+    return "\n".join(["Parallel actor-critic reinforcement learning.", "", *lines, "", footer])

@@ -1,0 +1,50 @@
+"""`toolkit list` and `toolkit copy`. They read the recipes as text, and import none."""
+
+import ast
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+
+from toolkit.cli.arguments import parse_command
+from toolkit.config.fields import Setting
+from toolkit.config.files import presets_of
+from toolkit.errors import InputError, suggest
+
+
+def recipe_sources() -> dict[str, str]:
+    files = sorted(resources.files("toolkit.recipes").iterdir(), key=lambda file: file.name)
+    scripts = (file for file in files if file.name.endswith(".py") and not file.name.startswith("_"))
+    return {file.name.removesuffix(".py"): file.read_text("utf-8") for file in scripts}
+
+
+def require_recipe(name: str) -> None:
+    known = recipe_sources()
+    if name not in known:
+        raise InputError(f"There is no recipe {name!r}.{suggest(name, known)} There are: {', '.join(known)}.")
+
+
+def list_command(arguments: Sequence[str]) -> None:
+    if set(arguments) - {"-h", "--help"}:
+        raise InputError("`toolkit list` takes no arguments.")
+    for name, source in recipe_sources().items():
+        print(f"{name}: {(ast.get_docstring(ast.parse(source)) or '').splitlines()[0]}")
+        for preset, values in presets_of(name).items():
+            print(f"    --preset {preset:<18}{values.get('env', '')}")
+
+
+def copy_command(arguments: Sequence[str]) -> None:
+    to = Setting("to", str | None, None, "The new file. By default my_RECIPE.py.")
+    name, given = parse_command("copy", "RECIPE", [to], arguments)
+    require_recipe(name)
+    path = Path(given.get("to") or f"my_{name}.py")
+    # A name of its own keeps `toolkit resume` from continuing the copy's runs with the original's code.
+    declaration = f'    recipe = "{name}"\n'
+    source = recipe_sources()[name].replace(
+        declaration, f'    recipe = "my_{name}"\n    presets = "{name}"\n'
+    )
+    try:
+        with open(path, "x", encoding="utf-8") as file:
+            file.write(source)
+    except OSError as error:
+        raise InputError(f"Cannot create {path}: {error.strerror}. Choose another file with --to.") from None
+    print(path)

@@ -1,0 +1,71 @@
+"""`toolkit train` and `toolkit resume`."""
+
+import gc
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+from toolkit import forkserver
+from toolkit.cli.arguments import as_override, parse_command, run_settings
+from toolkit.cli.recipes import recipe_sources, require_recipe
+from toolkit.config.fields import settings_of
+from toolkit.config.files import from_stored, require_trust
+from toolkit.errors import InputError
+
+
+def train_command(arguments: Sequence[str]) -> None:
+    if not arguments or arguments[0].startswith("-"):
+        usage = f"toolkit train RECIPE [FLAGS], where RECIPE is one of: {', '.join(recipe_sources())}."
+        if {"-h", "--help"} & set(arguments):
+            return print(f"{usage}\nSee a recipe's flags with `toolkit train RECIPE --help`.")
+        raise InputError(f"RECIPE comes first: {usage}")
+    name, *flags = arguments
+    require_recipe(name)
+    if not {"inline", "--collector=inline", "-h", "--help"} & set(flags):
+        forkserver.start()  # it imports torch on another core while this process does
+    recipe = _import_recipe(name)
+    from toolkit.run import main
+
+    main(recipe.Config, recipe.train, flags, f"toolkit train {name}")
+
+
+def resume_command(arguments: Sequence[str]) -> None:
+    if not arguments or arguments[0].startswith("-"):
+        parse_command(
+            "resume", "RUN", run_settings("frames", "device", "env", "out", "trust_code"), arguments
+        )
+    from toolkit.run.folder import RunFolder, open_checkpoint
+
+    checkpoint = open_checkpoint(arguments[0])
+    if checkpoint["recipe"] not in recipe_sources():
+        raise InputError(
+            f"This run was made by a script of your own ({checkpoint['recipe']}). "
+            "Run that script with --resume and the run's folder as --out."
+        )
+    recipe = _import_recipe(checkpoint["recipe"])
+    settings = settings_of(recipe.Config).values()
+    changeable = [as_override(s) for s in settings if s.changeable and s.name not in ("preset", "resume")]
+    run, given = parse_command("resume", "RUN", changeable, arguments)
+    stored = from_stored(checkpoint["config"])
+    require_trust(stored, given, given.get("trust_code", False))
+    path = Path(run)
+    own = path if path.is_dir() else path.parent.parent
+    is_last = path.is_dir() or RunFolder(own).checkpoints()[-1:] == [path]
+    out = Path(given.get("out") or own)
+    in_place = is_last and out.resolve() == own.resolve()
+    if not in_place and not given.get("out"):
+        raise InputError(f"{run} is not a run's last checkpoint. Name a new folder for it with --out.")
+    config = recipe.Config(**stored | given | {"out": out, "resume": True})
+    if not in_place:
+        RunFolder(out).start_from(checkpoint)
+    print(recipe.train(config))
+
+
+def _import_recipe(name: str) -> ModuleType:
+    gc.disable()  # torch's import makes a million objects and frees almost none
+    try:
+        return importlib.import_module(f"toolkit.recipes.{name}")
+    finally:
+        gc.freeze()
+        gc.enable()

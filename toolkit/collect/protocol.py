@@ -1,0 +1,28 @@
+"""What a run needs from a collector."""
+
+from typing import NamedTuple, Protocol
+
+from tensordict import TensorDict
+
+from toolkit.envs.batch import Episode
+
+
+class Collected(NamedTuple):
+    batch: TensorDict
+    frames: int
+    episodes: list[Episode]
+    metrics: dict[str, float]
+
+
+class Collector(Protocol):
+    def start(self, frames: int) -> None:
+        """Start the envs, for a run that has `frames` behind it. The model now holds its first weights."""
+
+    def collect(self) -> Collected:
+        """Wait for the next batch."""
+
+    def update_weights(self) -> None:
+        """Let the actors have the model's present weights. Call once after each batch."""
+
+    def close(self) -> None:
+        """End the envs and any processes. It is safe at any point after `start` is called."""

@@ -1,0 +1,129 @@
+"""The acting loop that every collector runs."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from toolkit.config import RunConfig
+from toolkit.envs import EnvSource
+from toolkit.envs.batch import EnvBatch, Step
+from toolkit.models import ActorCritic
+from toolkit.models.acting import Acting
+from toolkit.models.distribution import draw_noise
+from toolkit.parallel import Ranks
+from toolkit.seeds import Stream, derive_seed
+from toolkit.spaces import Arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class Assignment:
+    """Which of a run's envs to step. Seeds follow an env's index, not the process that holds it."""
+
+    source: EnvSource
+    indices: range
+    steps: int
+    gamma: float
+    seed: int
+    frames_done: int = 0
+
+    @classmethod
+    def for_learner(cls, source: EnvSource, config: RunConfig, ranks: Ranks) -> "Assignment":
+        indices = range(ranks.rank * config.envs, (ranks.rank + 1) * config.envs)
+        return cls(source, indices, config.steps, config.gamma, config.seed)
+
+    def after(self, frames: int) -> "Assignment":
+        return dataclasses.replace(self, frames_done=frames)
+
+    def split(self, parts: int) -> list["Assignment"]:
+        edges = [len(self.indices) * part // parts for part in range(parts + 1)]
+        shares = (self.indices[edges[part] : edges[part + 1]] for part in range(parts))
+        return [dataclasses.replace(self, indices=share) for share in shares]
+
+    def seeds(self, stream: Stream) -> list[int]:
+        # With the frame count in them, a resumed run does not play its first episodes again.
+        return [derive_seed(self.seed, stream, index, self.frames_done) for index in self.indices]
+
+    def make_envs(self) -> EnvBatch:
+        return EnvBatch(self.source, self.seeds(Stream.ENV), self.indices.start)
+
+
+class Recorder:
+    """Steps envs with the actions that it is given, and turns what happened into a batch."""
+
+    def __init__(self, envs: EnvBatch, assignment: Assignment) -> None:
+        self.envs = envs
+        self._assignment = assignment
+        self._generators = [np.random.default_rng(seed) for seed in assignment.seeds(Stream.ACTIONS)]
+        self._discounted = np.zeros(envs.size, np.float32)
+        self._before: list[Arrays] = []
+        self._after: list[Step] = []
+
+    def noise(self, steps: int) -> np.ndarray:
+        """Unit sampling noise of shape (steps, envs, outputs), from each env's own stream."""
+        return np.stack([draw_noise(self.envs.spaces, generator, steps) for generator in self._generators], 1)
+
+    def step(self, actions: np.ndarray, **extra: np.ndarray) -> Step:
+        envs = self.envs
+        self._before.append(
+            {**envs.observations, "is_init": envs.is_init[:, None], "action": actions, **extra}
+        )
+        self._after.append(envs.step(actions))
+        return self._after[-1]
+
+    def take(self) -> dict[str | tuple[str, str], np.ndarray]:
+        """The steps since the last call, as arrays of shape (envs, steps, ...) under TorchRL's keys."""
+        before, after = self._before, self._after
+        self._before, self._after = [], []
+        observations, *signals = zip(*after, strict=True)
+        rewards, terminated, truncated = (_by_env(column)[..., None] for column in signals)
+        columns: dict = {key: _by_env([step[key] for step in before]) for key in before[0]}
+        columns |= {("next", key): _by_env([step[key] for step in observations]) for key in observations[0]}
+        ends = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
+        columns |= {("next", key): value for key, value in {"reward": rewards, **ends}.items()}
+        columns["discounted_return"] = self._discounted_returns(rewards[..., 0], columns["is_init"][..., 0])
+        columns["env"] = np.repeat(np.array(self._assignment.indices)[:, None], len(after), 1)
+        return columns
+
+    def _discounted_returns(self, rewards: np.ndarray, is_init: np.ndarray) -> np.ndarray:
+        """The discounted sum of each episode's rewards so far. Its spread scales the rewards."""
+        carried = np.where(is_init, 0, np.float32(self._assignment.gamma))
+        returns = np.empty_like(rewards)
+        for step in range(rewards.shape[1]):
+            self._discounted = returns[:, step] = self._discounted * carried[:, step] + rewards[:, step]
+        return returns
+
+
+class Rollout:
+    """Plays a model in some envs.
+
+    It stands in for the loop in TorchRL's `Collector`, whose TensorDicts cost more at each step than a small
+    env and its network together. The batches are the same.
+    """
+
+    def __init__(self, envs: EnvBatch, assignment: Assignment, model: ActorCritic) -> None:
+        self.envs = envs
+        self._steps = assignment.steps
+        self._recorder = Recorder(envs, assignment)
+        self._acting = Acting(model)
+
+    def play(self, version: int, beat: Callable[[], None] = lambda: None) -> TensorDict:
+        """One batch from the model's present weights. `beat` is called at every step."""
+        for noise in self._acting.scale_noise(self._recorder.noise(self._steps)):
+            actions, outputs = self._acting.act(self.envs.observations, noise)
+            self._recorder.step(actions, outputs=outputs)
+            beat()
+        columns = self._recorder.take()
+        columns["action_log_prob"] = self._acting.log_prob(columns.pop("outputs"), columns["action"])
+        columns["policy_version"] = np.full_like(columns["env"], version)
+        return as_batch(columns)
+
+
+def as_batch(columns: dict) -> TensorDict:
+    return TensorDict({key: torch.from_numpy(array) for key, array in columns.items()}, columns["env"].shape)
+
+
+def _by_env(steps: list[np.ndarray] | tuple[np.ndarray, ...]) -> np.ndarray:
+    return np.ascontiguousarray(np.array(steps).swapaxes(0, 1))

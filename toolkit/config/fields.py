@@ -1,0 +1,182 @@
+"""Declaring a setting, and checking a value against its type and range."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import os
+import re
+import tomllib
+import types
+import typing
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from typing import Any, Literal
+
+from toolkit.errors import InputError, suggest
+
+_COUNT = re.compile(r"([+-]?\d[\d_]*\.?\d*(?:[eE]\+?\d{1,2})?)([kKM]?)")
+_MULTIPLIER = {"": 1, "k": 1_000, "K": 1_000, "M": 1_000_000}
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    changeable: bool = False,
+) -> Any:
+    """A config field with its help text and range. `changeable` ones may differ on resume."""
+    metadata = {"help": help, "least": least, "above": above, "most": most, "changeable": changeable}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=lambda: dict(default), metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    name: str
+    type: Any
+    default: Any
+    help: str = ""
+    least: float | None = None
+    above: float | None = None
+    most: float | None = None
+    changeable: bool = False
+
+    def check(self, value: Any) -> Any:
+        """`value` as this setting's type. Text, as flags give it, is parsed."""
+        try:
+            value = _convert(self.type, value)
+        except _Expected as expected:
+            raise InputError(f"{flag(self.name)} must be {expected}, not {value!r}.") from None
+        for number in value if isinstance(value, tuple) else [value]:
+            if isinstance(number, int | float):
+                self._check_range(number)
+        return value
+
+    def _check_range(self, number: float) -> None:
+        if self.least is not None and number < self.least:
+            raise InputError(f"{flag(self.name)} must be at least {self.least}, not {number}.")
+        if self.above is not None and number <= self.above:
+            raise InputError(f"{flag(self.name)} must be above {self.above}, not {number}.")
+        if self.most is not None and number > self.most:
+            raise InputError(f"{flag(self.name)} must be at most {self.most}, not {number}.")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@functools.cache
+def settings_of(config_class: type) -> dict[str, Setting]:
+    """A class's settings. One that only overrides a default keeps its parent's help and range."""
+    hints = typing.get_type_hints(config_class)
+    settings = {}
+    for field in dataclasses.fields(config_class):
+        declared = (vars(parent).get("__dataclass_fields__", {}) for parent in config_class.__mro__)
+        inherited = (fields[field.name].metadata for fields in declared if field.name in fields)
+        default = field.default_factory() if callable(field.default_factory) else field.default
+        metadata: Mapping[str, Any] = next(filter(None, inherited), {})
+        settings[field.name] = Setting(field.name, hints[field.name], default, **metadata)
+    return settings
+
+
+def check_all(config_class: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    settings = settings_of(config_class)
+    checked = {}
+    for key, value in values.items():
+        name = key.replace("-", "_")
+        if name not in settings:
+            raise InputError(f"There is no setting {key!r}.{suggest(name, settings)}")
+        if name in checked:
+            raise InputError(f"{name} is given twice, with dashes and with underscores. Keep one.")
+        checked[name] = settings[name].check(value)
+    return checked
+
+
+def parse_literal(text: str) -> Any:
+    """A flag's value as the TOML number, boolean or list that it spells, and otherwise as text."""
+    if text in ("True", "False", "None"):
+        return {"True": True, "False": False, "None": None}[text]
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text
+    return value if isinstance(value, bool | int | float | str | list | dict) else text
+
+
+class _Expected(Exception):
+    pass
+
+
+def _convert(kind: Any, value: Any) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        if type(None) in arguments and (value is None or str(value).lower() == "none"):
+            return None
+        if callable(value) and any(typing.get_origin(option) is Callable for option in arguments):
+            return value
+        return _convert(arguments[0], value)
+    if origin is Literal:
+        # TOML users write `compile = true` for a choice between on and off.
+        value = {True: "on", False: "off"}[value] if isinstance(value, bool) else value
+        if value not in arguments:
+            raise _Expected("one of " + ", ".join(arguments))
+        return value
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_convert(arguments[0], item) for item in items)
+    return _CONVERTERS[origin or kind](value)
+
+
+def _to_int(value: Any) -> int:
+    number = value
+    if isinstance(value, str) and (match := _COUNT.fullmatch(value.strip())):
+        number = Decimal(match[1].replace("_", "")) * _MULTIPLIER[match[2]]
+    is_number = isinstance(number, numbers.Real | Decimal) and not isinstance(number, bool)
+    if not is_number or not -(2**63) <= number < 2**63 or number != int(number):
+        raise _Expected("a whole number, such as 8, 1e6 or 1M")
+    return int(number)
+
+
+def _to_float(value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise _Expected("a number") from None
+    if isinstance(value, bool) or not math.isfinite(number):
+        raise _Expected("a finite number")
+    return number
+
+
+def _to_bool(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise _Expected("true or false")
+    return value
+
+
+def _to_str(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise _Expected("text")
+    return os.fspath(value)
+
+
+def _to_dict(value: Any) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not isinstance(value, list | tuple) or not all("=" in str(pair) for pair in value):
+        raise _Expected("a list of key=value pairs")
+    pairs = (str(pair).split("=", 1) for pair in value)
+    return {key: parse_literal(text) for key, text in pairs}
+
+
+_CONVERTERS: dict[Any, Callable[[Any], Any]] = {
+    int: _to_int,
+    float: _to_float,
+    bool: _to_bool,
+    str: _to_str,
+    dict: _to_dict,
+}

@@ -1,0 +1,6 @@
+"""Naming, batching and adapting environments."""
+
+from toolkit.envs.source import EnvSource
+from toolkit.envs.torchrl_env import BatchedEnv
+
+__all__ = ["BatchedEnv", "EnvSource"]

@@ -1,0 +1,39 @@
+"""Preparing a batch for TorchRL's advantage estimators."""
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from toolkit.models import ActorCritic
+from toolkit.parallel import Ranks
+
+
+@torch.no_grad()
+def add_values(model: ActorCritic, batch: TensorDict) -> TensorDict:
+    """A copy of `batch` with scaled rewards, and the values before and after each step.
+
+    It is ready for `GAE(value_network=None)`. Where an episode was cut, the next value is that of its real
+    final observation.
+    """
+    batch = batch.copy()
+    batch["state_value"] = model(batch)[1]
+    batch["next", "state_value"] = model(batch["next"])[1]
+    batch["next", "reward"] = model.scale_rewards(batch["next", "reward"])
+    return batch
+
+
+def standardize(values: Tensor, ranks: Ranks | None = None) -> Tensor:
+    """Zero mean and unit variance, over all ranks. A single value becomes 0."""
+    precise = values.double()
+    sums = torch.stack([precise.sum(), precise.square().sum(), precise.new_full((), values.numel())])
+    total, squares, count = ranks.sum(sums) if ranks else sums
+    mean = total / count
+    std = (squares / count - mean.square()).clamp_min(0).sqrt()
+    return ((precise - mean) / (std + 1e-8)).to(values.dtype)
+
+
+def explained_variance(batch: TensorDict) -> float:
+    """1 if the critic predicted its targets exactly, and 0 if it did no better than a constant."""
+    targets = batch["value_target"]
+    missed = (targets - batch["state_value"]).var(correction=0)
+    return float(1 - missed / (targets.var(correction=0) + 1e-12))

@@ -1,0 +1,160 @@
+"""The update step, eager or compiled, for any TorchRL loss."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from toolkit.config import RunConfig
+from toolkit.errors import notice
+from toolkit.learn.compiler import NotCompiled, TensorFunction, compile_function
+from toolkit.learn.objective import Objective
+from toolkit.learn.optimizer import FlatOptimizer
+from toolkit.models import ActorCritic
+from toolkit.parallel import Ranks
+
+# From here on, the time saved repays a cold compile. A count, not a clock or the cache's state, decides,
+# so the same config always takes the same path and gives the same weights.
+_UPDATES_WORTH_COMPILING = 7_000
+_LOSS_KEYS = ("action", "action_log_prob", "advantage", "value_target", ("collector", "mask"))
+
+
+class Learner:
+    """Trains `model` on `loss` with the optimiser, clipping and schedule that `config` names.
+
+    `updates` is about how many steps the run will take, for `compile="auto"`. With `ranks`, every step
+    follows the mean of their gradients. `extra_keys` are batch entries that a custom loss reads.
+    """
+
+    def __init__(
+        self,
+        model: ActorCritic,
+        loss: Any,
+        config: RunConfig,
+        *,
+        updates: int = 0,
+        ranks: Ranks | None = None,
+        extra_keys: Sequence[str] = (),
+    ) -> None:
+        self._config = config
+        self._ranks = ranks or Ranks()
+        self._objective = Objective(model, loss)
+        self._keys = [*model.observation_keys, *_LOSS_KEYS, *extra_keys]
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._optimizer = FlatOptimizer(trained, model.critic_parameters(), config)
+        self._metric_names: list[str] = []
+        self._compiled: dict[Any, TensorFunction] = {}
+        self._compiles = config.compile == "on" or (
+            config.compile == "auto" and updates >= _UPDATES_WORTH_COMPILING
+        )
+
+    @property
+    def compiled(self) -> bool:
+        """Whether updates are running as a compiled graph."""
+        return self._compiles and bool(self._compiled)
+
+    def schedule(self, progress: float, *, critic_only: bool = False) -> float:
+        """Set and return the learning rate for a run that is `progress` (0 to 1) of the way through."""
+        lr = self._config.lr * (1 - progress if self._config.lr_schedule == "linear" else 1)
+        self._optimizer.tensors["lr"].fill_(lr)
+        self._optimizer.tensors["active"][0] = not critic_only
+        return lr
+
+    def select(self, batch: TensorDict) -> TensorDict:
+        """Only the entries of `batch` that the update reads."""
+        return batch.select(*self._keys, strict=False)
+
+    def step(self, batch: TensorDict, minibatch: int | None = None) -> dict[str, float]:
+        """Update once on `batch`, or once on each `minibatch` rows of it in turn. Returns mean metrics."""
+        keys, columns = self._columns(batch)
+        size = minibatch or len(batch)
+        minibatches = zip(*(column.split(size) for column in columns), strict=True)
+        state, rows = self._state(), []
+        for tensors in minibatches:
+            if self._ranks.size == 1:
+                rows.append(self._call("step", (keys, batch.ndim), [*state, *tensors])[0])
+            else:
+                gradient, metrics = self._call("gradient", (keys, batch.ndim), [*state, *tensors])
+                (norm,) = self._call("apply", (), [*state, self._ranks.mean(gradient)])
+                rows.append(torch.cat([metrics, norm]))
+        return self._named(self._ranks.mean(torch.stack(rows).mean(0)))
+
+    def gradient(self, batch: TensorDict) -> tuple[Tensor, dict[str, float]]:
+        """This process's gradient as one flat tensor, and the loss's metrics. Nothing is changed."""
+        keys, columns = self._columns(batch)
+        gradient, metrics = self._call("gradient", (keys, batch.ndim), [*self._state(), *columns])
+        return gradient, self._named(metrics)
+
+    def apply(self, gradient: Tensor) -> dict[str, float]:
+        """Clip a flat gradient and take one optimiser step along it."""
+        return {"grad_norm": float(self._call("apply", (), [*self._state(), gradient])[0])}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._optimizer.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._optimizer.load_state_dict(state)
+
+    def _columns(self, batch: TensorDict) -> tuple[tuple[Any, ...], list[Tensor]]:
+        present = {key: value for key in self._keys if (value := batch.get(key, None)) is not None}
+        return tuple(present), [value.contiguous() for value in present.values()]
+
+    def _state(self) -> list[Tensor]:
+        """Every tensor but the batch that an update reads. As inputs, their values are not frozen."""
+        return [*self._optimizer.tensors.values(), *self._objective.buffers()]
+
+    def _named(self, metrics: Tensor) -> dict[str, float]:
+        named = dict(zip([*self._metric_names, "grad_norm"], metrics.tolist(), strict=False))
+        if not math.isfinite(named["loss"] + named.get("grad_norm", 0)):
+            raise FloatingPointError("The loss or its gradient is NaN or infinite. Try a lower --lr.")
+        return named
+
+    def _call(self, job: str, layout: tuple[Any, ...], inputs: list[Tensor]) -> Sequence[Tensor]:
+        signature = (job, layout, inputs[-1].shape)
+        if self._compiles and signature not in self._compiled:
+            try:
+                traced = functools.partial(self._run, job, layout, True)
+                self._compiled[signature] = compile_function(lambda *tensors: traced(*tensors), inputs)
+            except NotCompiled as reason:
+                notice(f"The update runs eagerly, because {reason}.")
+                self._compiles = False
+        if self._compiles:
+            return self._compiled[signature](*inputs)
+        return self._run(job, layout, False, *inputs)
+
+    def _run(self, job: str, layout: tuple[Any, ...], tracing: bool, *inputs: Tensor) -> list[Tensor]:
+        remaining = iter(inputs)
+        tensors = dict(zip(self._optimizer.tensors, remaining, strict=False))
+        buffers = dict(zip((name for name, _ in self._objective.named_buffers()), remaining, strict=False))
+        data = list(remaining)
+        if job == "apply":
+            return [self._optimizer.apply(tensors, data[0]).unsqueeze(0)]
+        keys, dimensions = layout
+        batch = TensorDict(dict(zip(keys, data, strict=True)), data[0].shape[:dimensions])
+        with torch.enable_grad():
+            if tracing:
+                leaves = [
+                    view.detach().requires_grad_() for view in self._optimizer.views(tensors["weights"])
+                ]
+                names = {id(parameter): name for name, parameter in self._objective.named_parameters()}
+                weights = {
+                    names[id(p)]: leaf for p, leaf in zip(self._optimizer.parameters, leaves, strict=True)
+                }
+                # The loss holds the model again, and tying would leave the stand-ins in it afterwards.
+                total, named = torch.func.functional_call(self._objective, weights | buffers, (batch,), tie_weights=False)
+            else:
+                leaves = list(self._optimizer.parameters)
+                total, named = self._objective(batch)
+            gradients = torch.autograd.grad(total, leaves, materialize_grads=True)
+        self._metric_names = list(named)
+        gradient, metrics = (
+            torch.cat([part.flatten() for part in gradients]),
+            torch.stack(list(named.values())),
+        )
+        if job == "gradient":
+            return [gradient, metrics]
+        return [torch.cat([metrics, self._optimizer.apply(tensors, gradient).unsqueeze(0)])]

@@ -1,0 +1,40 @@
+"""A model and a TorchRL loss as one function of a batch."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from toolkit.models import ActorCritic
+
+_METRICS = {
+    "loss_objective": "loss_policy",
+    "loss_critic": "loss_value",
+    "entropy": "entropy",
+    "clip_fraction": "clip_fraction",
+}
+
+
+class Objective(nn.Module):
+    """Sums a loss's `loss_*` outputs, and picks out the ones to log."""
+
+    def __init__(self, model: ActorCritic, loss: Any) -> None:
+        super().__init__()
+        if getattr(loss, "functional", False):
+            raise ValueError(
+                "Build the loss with functional=False, so that it reads the model's own weights."
+            )
+        self.model, self.loss = model, loss.to(model.device)
+        if hasattr(loss, "_get_entropy"):
+            # PPOLoss branches on whether the entropy is finite, which stops tracing. Ours always is.
+            loss._get_entropy = lambda distribution, adv_shape: distribution.entropy().unsqueeze(-1)
+
+    def forward(self, batch: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
+        terms = self.loss(self.model.with_outputs(batch))
+        total = torch.stack([term for key, term in terms.items() if key.startswith("loss_")]).sum()
+        metrics = {"loss": total} | {name: terms[key] for key, name in _METRICS.items() if key in terms}
+        if "mean_ratio" in terms:
+            # mean(ratio - 1 - log ratio): unlike the loss's own estimate, it is never negative.
+            metrics["kl"] = terms["mean_ratio"] - 1 + terms["kl_approx"]
+        return total, {name: value.detach() for name, value in metrics.items()}

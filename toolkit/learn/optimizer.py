@@ -1,0 +1,104 @@
+"""Adam, RMSprop, Adagrad and SGD on one flat tensor.
+
+`torch.optim` keeps its step count and branches in Python, so it cannot join the traced update. These rules
+give the same weights, and their state is saved in its layout.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.config import RunConfig
+
+_BETA1, _BETA2 = 0.9, 0.999
+_AVERAGES = {"adam": ("exp_avg", "exp_avg_sq"), "rmsprop": ("square_avg",), "adagrad": ("sum",), "sgd": ()}
+
+
+class FlatOptimizer:
+    """Makes `parameters` views of one tensor, `tensors["weights"]`, and steps that.
+
+    The critic's own parameters come last and count their own steps, so that the rest can sit out a burn-in
+    and then start as a fresh optimiser would.
+    """
+
+    def __init__(
+        self, parameters: Sequence[nn.Parameter], critic: Sequence[nn.Parameter], config: RunConfig
+    ) -> None:
+        self._config = config
+        self._saved_order = list(parameters)
+        critic_ids = {id(parameter) for parameter in critic}
+        self.parameters = sorted(parameters, key=lambda parameter: id(parameter) in critic_ids)
+        self._sizes = [parameter.numel() for parameter in self.parameters]
+        self._groups = [int(id(parameter) in critic_ids) for parameter in self.parameters]
+        boundary = sum(self._sizes[: self._groups.count(0)])
+        self._segments = [slice(0, boundary), slice(boundary, sum(self._sizes))]
+        weights = torch.cat([parameter.detach().flatten() for parameter in self.parameters])
+        for parameter, view in zip(self.parameters, self.views(weights), strict=True):
+            parameter.data = view
+        self.tensors = {name: torch.zeros_like(weights) for name in _AVERAGES[config.optimizer]} | {
+            "weights": weights,
+            "lr": weights.new_full((), config.lr),
+            "steps": weights.new_zeros(2, dtype=torch.float64),
+            "active": weights.new_ones(2),
+        }
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        pieces = zip(flat.split(self._sizes), self.parameters, strict=True)
+        return [piece.view(parameter.shape) for piece, parameter in pieces]
+
+    def apply(self, tensors: Mapping[str, Tensor], gradient: Tensor) -> Tensor:
+        """Clip `gradient` and step `tensors` in place. Returns the norm before clipping."""
+        config = self._config
+        active = self._spread(tensors["active"])
+        gradient = gradient * active
+        norm = torch.linalg.vector_norm(gradient)
+        if config.max_grad_norm:
+            gradient = gradient * (config.max_grad_norm / (norm + 1e-6)).clamp(max=1)
+        steps = tensors["steps"].add_(tensors["active"]).clamp_min(1)
+        if config.optimizer == "adam":
+            mean = tensors["exp_avg"].lerp_(gradient, active * (1 - _BETA1))
+            square = tensors["exp_avg_sq"].lerp_(gradient.square(), active * (1 - _BETA2))
+            mean = mean / self._spread((1 - _BETA1**steps).float())
+            root = square.sqrt() / self._spread((1 - _BETA2**steps).sqrt().float())
+            direction = active * mean / (root + config.optimizer_eps)
+        elif config.optimizer == "rmsprop":
+            square = tensors["square_avg"].lerp_(gradient.square(), active * (1 - config.rmsprop_alpha))
+            direction = gradient / (square.sqrt() + config.optimizer_eps)
+        elif config.optimizer == "adagrad":
+            direction = gradient / (tensors["sum"].add_(gradient.square()).sqrt() + config.optimizer_eps)
+        else:
+            direction = gradient
+        tensors["weights"].sub_(tensors["lr"] * direction)
+        return norm
+
+    def _spread(self, per_group: Tensor) -> Tensor:
+        pairs = zip(per_group, self._segments, strict=True)
+        return torch.cat([value.expand(segment.stop - segment.start) for value, segment in pairs])
+
+    def state_dict(self) -> dict[str, Any]:
+        config = self._config
+        group: dict[str, Any] = {"lr": float(self.tensors["lr"]), "eps": config.optimizer_eps}
+        group |= {
+            "adam": {"betas": (_BETA1, _BETA2)},
+            "rmsprop": {"alpha": config.rmsprop_alpha},
+            "adagrad": {"lr_decay": 0, "initial_accumulator_value": 0},
+            "sgd": {"momentum": 0, "dampening": 0},
+        }[config.optimizer]
+        group |= {"weight_decay": 0, "params": list(range(len(self.parameters)))}
+        return {"state": dict(enumerate(self._states())), "param_groups": [group]}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for index, state in zip(saved["param_groups"][0]["params"], self._states(), strict=True):
+            for name, view in state.items():
+                view.copy_(torch.as_tensor(saved["state"][index][name]))
+
+    def _states(self) -> list[dict[str, Tensor]]:
+        """Views of each parameter's state, in the order of `model.parameters()`."""
+        averages = {name: self.views(self.tensors[name]) for name in _AVERAGES[self._config.optimizer]}
+        states = {
+            id(parameter): {"step": self.tensors["steps"][group]} | {k: v[i] for k, v in averages.items()}
+            for i, (parameter, group) in enumerate(zip(self.parameters, self._groups, strict=True))
+        }
+        return [states[id(parameter)] for parameter in self._saved_order]

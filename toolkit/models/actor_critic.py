@@ -1,0 +1,129 @@
+"""The model that every recipe trains, and its two faces for TorchRL's losses."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+
+from toolkit.models.architecture import Architecture
+from toolkit.models.distribution import ActionDistribution
+from toolkit.models.normalizer import CLIP, RunningMoments
+from toolkit.models.towers import Towers
+from toolkit.spaces import Spaces
+
+# A learner runs the network once and leaves the results here, so a shared trunk does not run twice.
+_OUTPUTS, _VALUE = "_outputs", "_value"
+
+
+class ActorCritic(nn.Module):
+    """A network with its action distribution and normalisers. It reads raw observations."""
+
+    def __init__(self, spaces: Spaces, architecture: Architecture) -> None:
+        super().__init__()
+        self.spaces, self.architecture = spaces, architecture
+        self.observation_keys = [leaf.key for leaf in spaces.leaves]
+        self.network = Towers(spaces, architecture)
+        first_log_std = torch.full((spaces.continuous,), architecture.log_std)
+        self.log_std = nn.Parameter(first_log_std) if spaces.continuous else None
+        scales_rewards = architecture.normalize and architecture.normalize_rewards
+        self.return_moments = RunningMoments(1) if scales_rewards else None
+
+    @classmethod
+    def from_config(cls, spaces: Spaces, config: Any) -> "ActorCritic":
+        return cls(spaces, Architecture.from_config(config))
+
+    @property
+    def actor(self) -> TensorDictModuleBase:
+        """The policy, for a TorchRL loss with `functional=False` or for a collector."""
+        return _Actor(self)
+
+    @property
+    def critic(self) -> TensorDictModuleBase:
+        """The value function, for a TorchRL loss with `functional=False`."""
+        return _Critic(self)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def forward(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The action distribution's parameters and the value, at every step of `batch`."""
+        return self.network(batch)
+
+    def with_outputs(self, batch: TensorDict) -> TensorDict:
+        outputs, value = self(batch)
+        return batch.copy().set(_OUTPUTS, outputs).set(_VALUE, value)
+
+    def distribution(self, outputs: Tensor) -> ActionDistribution:
+        return ActionDistribution(self.spaces, outputs, self.log_std)
+
+    def action_std(self) -> Tensor | None:
+        """The standard deviation of each continuous action."""
+        return None if self.log_std is None else self.log_std.detach().exp()
+
+    def critic_parameters(self) -> list[nn.Parameter]:
+        """The parameters that have no effect on actions."""
+        return list(self.network.critic.parameters())
+
+    @torch.no_grad()
+    def observe(self, batch: TensorDict, total: Callable[[Tensor], Tensor] = lambda sums: sums) -> None:
+        """Add a collected batch to the normalisers' statistics."""
+        encoder = self.network.encoder
+        if encoder.moments is not None:
+            encoder.moments.update(encoder.vectors(batch).flatten(0, -2), total)
+        if self.return_moments is not None:
+            self.return_moments.update(batch["discounted_return"].reshape(-1, 1), total)
+
+    def scale_rewards(self, rewards: Tensor) -> Tensor:
+        """Raw rewards in the units that the critic predicts."""
+        if self.return_moments is not None:
+            rewards = (rewards * self.return_moments.scale).clamp(-CLIP, CLIP)
+        return rewards * self.architecture.reward_scale
+
+    def unscale_value(self, value: Tensor) -> Tensor:
+        if self.return_moments is not None:
+            value = value / self.return_moments.scale
+        return value / self.architecture.reward_scale
+
+    def describe(self) -> dict[str, Any]:
+        return {"spaces": self.spaces.describe(), "architecture": dataclasses.asdict(self.architecture)}
+
+    @classmethod
+    def from_description(cls, description: dict[str, Any]) -> "ActorCritic":
+        with torch.random.fork_rng(devices=[]):  # loading a policy must not move the caller's generator
+            spaces = Spaces.from_description(description["spaces"])
+            return cls(spaces, Architecture(**description["architecture"]))
+
+
+class _Actor(TensorDictModuleBase):
+    def __init__(self, model: ActorCritic) -> None:
+        super().__init__()
+        self.model = model
+        self.in_keys = [*model.observation_keys, _OUTPUTS]
+        self.out_keys = ["action", "action_log_prob"]
+        self.dist_sample_keys, self.log_prob_keys = ["action"], ["action_log_prob"]
+
+    def get_dist(self, batch: TensorDict) -> ActionDistribution:
+        outputs = batch.get(_OUTPUTS, None)
+        return self.model.distribution(self.model(batch)[0] if outputs is None else outputs)
+
+    def forward(self, batch: TensorDict) -> TensorDict:
+        distribution = self.get_dist(batch)
+        action = distribution.sample()
+        return batch.set("action", action).set("action_log_prob", distribution.log_prob(action))
+
+
+class _Critic(TensorDictModuleBase):
+    def __init__(self, model: ActorCritic) -> None:
+        super().__init__()
+        self.model = model
+        self.in_keys = [*model.observation_keys, _VALUE]
+        self.out_keys = ["state_value"]
+
+    def forward(self, batch: TensorDict) -> TensorDict:
+        value = batch.get(_VALUE, None)
+        return batch.set("state_value", self.model(batch)[1] if value is None else value)

@@ -1,0 +1,20 @@
+"""The settings that decide a network's shape. A checkpoint stores them, so loading needs no recipe."""
+
+import dataclasses
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    hidden: tuple[int, ...] = (64, 64)
+    activation: tuple[str, ...] = ("tanh",)
+    log_std: float = 0.0
+    normalize: bool = False
+    normalize_rewards: bool = True
+    reward_scale: float = 1.0
+
+    @classmethod
+    def from_config(cls, config: Any) -> "Architecture":
+        """Takes each field that `config` has, so a recipe offers only the ones that it needs."""
+        names = (field.name for field in dataclasses.fields(cls))
+        return cls(**{name: getattr(config, name) for name in names if hasattr(config, name)})

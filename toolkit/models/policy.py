@@ -1,0 +1,54 @@
+"""A trained model as a user deploys it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from toolkit.errors import InputError
+from toolkit.models.acting import Acting
+from toolkit.models.actor_critic import ActorCritic
+from toolkit.models.distribution import draw_noise
+from toolkit.spaces import Arrays
+
+
+class Policy:
+    """Takes one raw observation and gives one legal action. Get one from `toolkit.load_policy`."""
+
+    def __init__(self, model: ActorCritic, seed: int | None = None) -> None:
+        self._model = model
+        self._generator = np.random.default_rng(seed)
+        self.observation_space = model.spaces.observation_space
+        self.action_space = model.spaces.action_space
+        self.reset()
+
+    def reset(self) -> None:
+        """Call at the start of each episode."""
+        self._acting = Acting(self._model)
+
+    def act(self, observation: Any, mask: Any = None, sample: bool = False) -> Any:
+        """The most likely action, or a sampled one. `mask` is true for each discrete action allowed."""
+        spaces = self._model.spaces
+        noise = np.zeros((1, spaces.output_width), np.float32)
+        if sample:
+            noise = self._acting.scale_noise(draw_noise(spaces, self._generator, 1))
+        if mask is not None:
+            allowed = np.asarray(mask, bool)
+            if allowed.shape != (sum(spaces.choices),) or not allowed.any():
+                raise InputError(f"The mask needs {sum(spaces.choices)} entries, and one must be true.")
+            noise[0, : len(allowed)][~allowed] = -np.inf
+        actions, _ = self._acting.act(self._batch_of_one(observation), noise)
+        return spaces.env_actions(actions)[0]
+
+    def value(self, observation: Any) -> float:
+        """The critic's estimate of the discounted return, in the env's own reward units."""
+        with torch.inference_mode():
+            _, value = self._model(self._acting.tensors(self._batch_of_one(observation)))
+            return self._model.unscale_value(value).item()
+
+    def _batch_of_one(self, observation: Any) -> Arrays:
+        spaces = self._model.spaces
+        spaces.check_observation(observation)
+        arrays = spaces.empty_observations(1)
+        spaces.write_observation(observation, arrays, 0)
+        return arrays

@@ -1,0 +1,160 @@
+"""Child processes that never outlive a run, and never fail in silence."""
+
+import math
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from toolkit.forkserver import CONTEXT
+
+
+class WorkerFailed(RuntimeError):
+    """A child process raised, died or hung."""
+
+
+class _Failure(NamedTuple):
+    traceback: str
+
+
+def usable_cpus() -> int:
+    """The cores that this process may use, within its container's CPU quota."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cpus = min(cpus, math.ceil(int(quota) / int(period)))
+    return cpus
+
+
+class Link:
+    """A child's end of its line to the main process."""
+
+    def __init__(self, connection: Connection, beats: Any, index: int) -> None:
+        self._connection, self._beats, self.index = connection, beats, index
+
+    def attach(self) -> None:
+        """Call first in the child. It gets one thread, and ends when the main process does."""
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        torch.set_num_threads(1)
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
+        self.beat()
+
+    def beat(self) -> None:
+        """Show that the child is still making progress."""
+        self._beats[self.index] = time.monotonic()
+
+    def send(self, message: Any) -> None:
+        self._beats[self.index] = math.inf
+        self._connection.send(message)
+
+    def receive(self) -> Any:
+        self._beats[self.index] = math.inf  # waiting for the main process is not hanging
+        message = self._connection.recv()
+        self.beat()
+        return message
+
+    @contextmanager
+    def reporting_errors(self) -> Iterator[None]:
+        """Send an exception's traceback to the main process, which raises it, and end this one."""
+        try:
+            yield
+        except Exception:
+            with suppress(OSError):
+                self._connection.send(_Failure(traceback.format_exc()))
+            raise SystemExit(1) from None
+
+
+class Children:
+    """The main process's lines to some children. Waiting on them also watches them."""
+
+    def __init__(self, count: int, timeout: float, role: str = "Worker") -> None:
+        self._timeout, self._role = timeout, role
+        self._beats = CONTEXT.RawArray("d", [math.inf] * count)
+        pipes = [CONTEXT.Pipe() for _ in range(count)]
+        self._connections = [ours for ours, _ in pipes]
+        self.links = [Link(theirs, self._beats, index) for index, (_, theirs) in enumerate(pipes)]
+        self._processes: Sequence[Any] = []
+
+    def watch(self, processes: Sequence[Any]) -> None:
+        """Take charge of the started processes, one for each link."""
+        self._processes = processes
+        for link in self.links:
+            link._connection.close()  # now a child's death closes its line
+
+    def send(self, index: int, message: Any) -> None:
+        with suppress(OSError):  # the next `receive` says why the child has gone
+            self._connections[index].send(message)
+
+    def broadcast(self, message: Any) -> None:
+        for index in range(len(self.links)):
+            self.send(index, message)
+
+    def receive(self) -> list[tuple[int, Any]]:
+        """Wait for a message, and return one from each child that has sent any."""
+        while True:
+            ready = wait(self._connections, min(1.0, self._timeout))
+            self._require_progress()
+            if ready:
+                return [(i, self._read(i)) for i, line in enumerate(self._connections) if line in ready]
+
+    def raise_failure(self) -> None:
+        """If a child has died, raise its error. Messages that it sent first are dropped."""
+        for index, process in enumerate(self._processes):
+            while _has_ended(process):
+                self._read(index)
+
+    def close(self, grace: float = 2.0) -> None:
+        """Closing a line ends a child that waits on it. One that does not end in time is killed."""
+        for connection in self._connections:
+            connection.close()
+        deadline = time.monotonic() + grace
+        for process in self._processes:
+            with suppress(ValueError):  # TorchRL has closed it already
+                process.join(max(0, deadline - time.monotonic()))
+                if process.is_alive():
+                    process.kill()
+                    process.join()
+
+    def _read(self, index: int) -> Any:
+        try:
+            message = self._connections[index].recv()
+        except (EOFError, OSError):
+            code = None
+            with suppress(ValueError):
+                self._processes[index].join(2)
+                code = self._processes[index].exitcode
+            raise WorkerFailed(f"{self._role} {index} died with exit code {code}.") from None
+        if isinstance(message, _Failure):
+            raise WorkerFailed(f"{self._role} {index} failed:\n{message.traceback}")
+        return message
+
+    def _require_progress(self) -> None:
+        for index, beat in enumerate(self._beats[:]):
+            if time.monotonic() - beat > self._timeout:
+                raise WorkerFailed(
+                    f"{self._role} {index} has hung: no env step in {self._timeout:g} s. "
+                    "If the env is only slow, raise --env-timeout."
+                )
+
+
+def _has_ended(process: Any) -> bool:
+    try:
+        return not process.is_alive()
+    except ValueError:  # TorchRL closes the processes that it ends itself
+        return False
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    wait([parent.sentinel])
+    os._exit(1)

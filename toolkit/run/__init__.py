@@ -1,0 +1,7 @@
+"""A training run: its folder, checkpoints, metrics and evaluation."""
+
+from toolkit.run.run import Result, Run
+from toolkit.run.script import main
+from toolkit.run.stored import evaluate, load_policy
+
+__all__ = ["Result", "Run", "evaluate", "load_policy", "main"]

@@ -1,0 +1,97 @@
+"""The checkpoint file: written whole or not at all, and checked before it is believed."""
+
+import os
+import pickle
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from toolkit.errors import InputError
+
+FORMAT_VERSION = 1
+Checkpoint = dict[str, Any]
+
+
+class Damaged(InputError):
+    """A checkpoint file is cut short or corrupt."""
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is whole and on the disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    # `torchrl.checkpoint` neither syncs nor checks its files, and may unpickle them.
+    with replacing(path) as file:
+        torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            intact = archive.testzip() is None  # `torch.load` does not look at the checksums
+    except PermissionError:
+        raise InputError(f"Cannot read {path}: permission denied.") from None
+    except Exception:
+        intact = False
+    if not intact:
+        raise Damaged(f"{path} is damaged, or is not a checkpoint.")
+    checkpoint = load_tensors(path)
+    version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{path} is a torch file, but not a checkpoint of this toolkit.")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format {version}, newer than this toolkit's {FORMAT_VERSION}. Upgrade it."
+        )
+    return checkpoint
+
+
+def load_tensors(path: Path) -> Any:
+    """A torch file's tensors and plain values, on the CPU. No code in it runs."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{path} holds something other than tensors and plain values, so it is refused."
+        ) from None
+    except Exception:
+        raise Damaged(f"{path} is damaged, or is not a torch file.") from None
+
+
+def snapshot(state: Any) -> Any:
+    """A CPU copy of `state` that later training cannot change. It refuses NaN and infinite tensors."""
+    if isinstance(state, torch.Tensor):
+        copy = state.detach().to("cpu", copy=True)
+        if copy.is_floating_point() and not copy.isfinite().all():
+            raise FloatingPointError(
+                "The weights or the optimiser's state are NaN or infinite. Try a lower --lr."
+            )
+        return copy
+    if isinstance(state, Mapping):
+        return {key: snapshot(value) for key, value in state.items()}
+    if isinstance(state, list | tuple):
+        return type(state)(snapshot(item) for item in state)
+    return state

@@ -1,0 +1,72 @@
+"""Playing a fixed set of episodes, on seeds that training never uses."""
+
+from typing import Any
+
+import numpy as np
+
+from toolkit.envs import EnvSource
+from toolkit.envs.batch import EnvBatch, Episode
+from toolkit.errors import notice
+from toolkit.models import ActorCritic
+from toolkit.models.acting import Acting
+from toolkit.models.distribution import draw_noise
+from toolkit.seeds import Stream, derive_seed
+
+STEP_LIMIT = 30_000
+_ENVS_AT_ONCE = 16
+
+
+def play_episodes(
+    model: ActorCritic, source: EnvSource, count: int, seed: int, sample: bool
+) -> dict[str, Any]:
+    """Every episode has its own seed and is played to its end, so short ones are not favoured."""
+    seeds = [derive_seed(seed, Stream.EVALUATION, index) for index in range(count)]
+    generator = np.random.default_rng(derive_seed(seed, Stream.EVALUATION_ACTIONS)) if sample else None
+    envs = EnvBatch(source, seeds[:_ENVS_AT_ONCE])
+    limit = source.step_limit or STEP_LIMIT
+    episodes: list[Episode] = []
+    try:
+        for start in range(0, count, envs.size):
+            group = seeds[start : start + envs.size]
+            if start:
+                envs.reset(dict(enumerate(group)))
+            episodes += _play_one_each(Acting(model), envs, len(group), limit, generator)
+    finally:
+        envs.close()
+    return _summarize(episodes)
+
+
+def _play_one_each(
+    acting: Acting, envs: EnvBatch, count: int, limit: int, generator: np.random.Generator | None
+) -> list[Episode]:
+    playing, episodes = list(range(count)), {}
+    for _ in range(limit):
+        noise = (
+            None if generator is None else acting.scale_noise(draw_noise(envs.spaces, generator, envs.size))
+        )
+        step = envs.step(acting.act(envs.observations, noise)[0], playing, reset=False)
+        ended = np.flatnonzero(step.terminated | step.truncated).tolist()
+        episodes.update(zip(ended, envs.take_episodes(), strict=True))
+        playing = [row for row in playing if row not in episodes]
+        if not playing:
+            break
+    else:
+        notice(
+            f"warning: {len(playing)} evaluation episodes were cut at {limit:,} steps. See --max-episode-steps."
+        )
+        episodes.update({row: envs.episode(row, {}) for row in playing})
+    return [episodes[row] for row in range(count)]
+
+
+def _summarize(episodes: list[Episode]) -> dict[str, Any]:
+    returns = [episode["return"] for episode in episodes]
+    names = sorted({name for episode in episodes for name in episode} - {"return"})
+    means = {name: float(np.mean([e[name] for e in episodes if name in e])) for name in names}
+    summary = {
+        "episodes": len(episodes),
+        "return_mean": float(np.mean(returns)),
+        "return_std": float(np.std(returns)),
+        "length_mean": means.pop("length"),
+        "returns": returns,
+    }
+    return summary | {name: mean for name, mean in means.items() if name not in summary and np.isfinite(mean)}

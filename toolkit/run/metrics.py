@@ -1,0 +1,76 @@
+"""`metrics.jsonl`: means over the batches since the last row."""
+
+import copy
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from toolkit.envs.batch import Episode
+from toolkit.run.checkpoint import replacing
+
+Row = dict[str, float]
+
+
+class Metrics:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._pending: dict[str, list[float]] = {}
+        self._episodes = 0
+        self.running_return: float | None = None
+
+    def add(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            if math.isfinite(number := float(value)):  # JSON has no NaN
+                entry = self._pending.setdefault(name, [0.0, 0])
+                entry[0] += number
+                entry[1] += 1
+
+    def add_episodes(self, episodes: Sequence[Episode]) -> None:
+        for episode in episodes:
+            self.add({f"episode_{name}": value for name, value in episode.items()})
+        if episodes:
+            self._episodes += len(episodes)
+            mean = sum(episode["return"] for episode in episodes) / len(episodes)
+            previous = mean if self.running_return is None else self.running_return
+            self.running_return = 0.95 * previous + 0.05 * mean
+
+    def write_row(self, **counters: float) -> Row:
+        """Append the means of all that was added since the last row, if anything was."""
+        if not self._pending:
+            return {}
+        row = counters | {"episodes": self._episodes}
+        row |= {name: float(f"{total / count:.7g}") for name, (total, count) in self._pending.items()}
+        if self.running_return is not None:
+            row["running_return"] = float(f"{self.running_return:.7g}")
+        self._pending = {}
+        with open(self._path, "a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+        return row
+
+    def rewind(self, frames: int) -> None:
+        """Drop the rows after `frames`, which the resumed run will write again, and any torn row."""
+        rows = [row for row in read_rows(self._path) if row["frames"] <= frames]
+        with replacing(self._path) as file:
+            file.writelines(json.dumps(row).encode() + b"\n" for row in rows)
+
+    def state_dict(self) -> dict[str, Any]:
+        pending = copy.deepcopy(self._pending)
+        return {"pending": pending, "episodes": self._episodes, "running_return": self.running_return}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._pending, self._episodes = state["pending"], state["episodes"]
+        self.running_return = state["running_return"]
+
+
+def read_rows(path: Path) -> list[Row]:
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            row = json.loads(line)
+        except ValueError:
+            continue  # a crash tore it
+        if isinstance(row, dict) and "frames" in row:
+            rows.append(row)
+    return rows

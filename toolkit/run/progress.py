@@ -1,0 +1,42 @@
+"""Progress on standard error: a bar on a terminal, plain lines in a log."""
+
+import sys
+import time
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+from toolkit.errors import notice
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Progress:
+    def __init__(self, done: int, total: int) -> None:
+        self._total = total
+        self._shown: dict[str, str] = {}
+        self._last_line = (time.monotonic(), done)
+        self._bar = None
+        if sys.stderr.isatty() or "ipykernel" in sys.modules:
+            self._bar = tqdm(initial=done, total=total, unit=" frames", unit_scale=True, dynamic_ncols=True)
+
+    def update(self, frames: int, row: Mapping[str, float]) -> None:
+        for label, key in (("return", "episode_return"), ("eval", "eval_return")):
+            if key in row:
+                self._shown[label] = f"{row[key]:.4g}"
+        if self._bar is not None:
+            self._bar.set_postfix(self._shown, refresh=False)
+            self._bar.update(min(frames, self._total) - self._bar.n)
+            return
+        then, frames_then = self._last_line
+        now = time.monotonic()
+        if now - then >= _SECONDS_BETWEEN_LINES or frames >= self._total:
+            self._last_line = (now, frames)
+            scores = "".join(f", {label} {text}" for label, text in self._shown.items())
+            notice(
+                f"{frames:,}/{self._total:,} frames, {(frames - frames_then) / (now - then):,.0f}/s{scores}"
+            )
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
