@@ -30,7 +30,9 @@ class Clock(BaseCallback):
 def main(env, frames, vector, threads):
     work = WORKLOADS[env]
     torch.set_num_threads(int(threads))
-    envs = make_vec_env(env, work.envs, seed=1, vec_env_cls={"dummy": DummyVecEnv, "subproc": SubprocVecEnv}[vector])
+    envs = make_vec_env(
+        env, work.envs, seed=1, vec_env_cls={"dummy": DummyVecEnv, "subproc": SubprocVecEnv}[vector]
+    )
     # The rest are SB3's defaults, and the toolkit's with `--preset none --no-normalize`.
     settings = {"n_steps": work.steps, "batch_size": work.minibatch, "n_epochs": work.epochs}
     clock = Clock()

@@ -50,7 +50,14 @@ def main():
             mean, target = statistics.mean(returns), CASES[name][1]
             missed |= mean < target
             each = ", ".join(f"{value:.4g}" for value in returns)
-            cells = [name, f"{max(frames):,}", each, f"{mean:.4g}", target, f"{statistics.median(seconds):.0f}"]
+            cells = [
+                name,
+                f"{max(frames):,}",
+                each,
+                f"{mean:.4g}",
+                target,
+                f"{statistics.median(seconds):.0f}",
+            ]
             print("| " + " | ".join(map(str, cells)) + " |", flush=True)
     sys.exit(int(missed))
 

@@ -19,7 +19,9 @@ def run_sb3(work, frames, choice, **options):
 def run_toolkit(work, frames, collector, compile="on", **options):
     with tempfile.TemporaryDirectory() as out:
         flags = f"--preset none --no-normalize --device cpu --eval-every 0 --eval-episodes 1 --env {work.env}"
-        flags += f" --envs {work.envs} --steps {work.steps} --minibatch {work.minibatch} --epochs {work.epochs}"
+        flags += (
+            f" --envs {work.envs} --steps {work.steps} --minibatch {work.minibatch} --epochs {work.epochs}"
+        )
         flags += f" --frames {frames} --collector {collector} --compile {compile}"
         measured = run_python("-m", "toolkit", "train", "ppo", *flags.split(), "--out", out, **options)
         rows = (Path(out) / "metrics.jsonl").read_text().splitlines()
@@ -42,7 +44,12 @@ def steady(rounds):
         speeds = [[steady_fps(run, work, how) for run, how in sides.values()] for _ in range(rounds)]
         for column, side in enumerate(sides):
             ratios = [row[column] / row[0] for row in speeds]
-            print_row(work.env, side, spread([row[column] for row in speeds]), spread(ratios, ".2f") if column else "")
+            print_row(
+                work.env,
+                side,
+                spread([row[column] for row in speeds]),
+                spread(ratios, ".2f") if column else "",
+            )
 
 
 def whole_process(rounds):

@@ -1,5 +1,6 @@
 """Parsing shared by the commands."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,4 +32,4 @@ def run_settings(*names: str) -> list[Setting]:
 
 def as_override(setting: Setting) -> Setting:
     keeps_default = setting.type is bool or isinstance(setting.default, dict | tuple)
-    return setting if keeps_default else Setting(**vars(setting) | {"default": "as in the run"})
+    return setting if keeps_default else dataclasses.replace(setting, default="as in the run")

@@ -55,7 +55,7 @@ class WorkerCollector:
         if self._version < self._batches:
             self.update_weights()  # the workers would otherwise wait for ever
         parts, episodes = zip(*self._upstream.one_from_each(), strict=True)
-        batch = parts[0] if len(parts) == 1 else torch.cat(parts)
+        batch: TensorDict = parts[0] if len(parts) == 1 else torch.cat(parts)
         self._batches += 1
         lag = self._version - float(batch["policy_version"].double().mean())
         return Collected(batch, batch.numel(), [e for part in episodes for e in part], {"policy_lag": lag})

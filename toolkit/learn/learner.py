@@ -145,7 +145,9 @@ class Learner:
                     names[id(p)]: leaf for p, leaf in zip(self._optimizer.parameters, leaves, strict=True)
                 }
                 # The loss holds the model again, and tying would leave the stand-ins in it afterwards.
-                total, named = torch.func.functional_call(self._objective, weights | buffers, (batch,), tie_weights=False)
+                total, named = torch.func.functional_call(
+                    self._objective, weights | buffers, (batch,), tie_weights=False
+                )
             else:
                 leaves = list(self._optimizer.parameters)
                 total, named = self._objective(batch)

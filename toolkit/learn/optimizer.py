@@ -79,15 +79,18 @@ class FlatOptimizer:
 
     def state_dict(self) -> dict[str, Any]:
         config = self._config
-        group: dict[str, Any] = {"lr": float(self.tensors["lr"]), "eps": config.optimizer_eps}
-        group |= {
+        options: dict[str, dict[str, Any]] = {
             "adam": {"betas": (_BETA1, _BETA2)},
             "rmsprop": {"alpha": config.rmsprop_alpha},
             "adagrad": {"lr_decay": 0, "initial_accumulator_value": 0},
             "sgd": {"momentum": 0, "dampening": 0},
-        }[config.optimizer]
-        group |= {"weight_decay": 0, "params": list(range(len(self.parameters)))}
-        return {"state": dict(enumerate(self._states())), "param_groups": [group]}
+        }
+        group = {"lr": float(self.tensors["lr"]), "eps": config.optimizer_eps, "weight_decay": 0}
+        states = dict(enumerate(state | {"step": state["step"].clone()} for state in self._states()))
+        return {
+            "state": states,
+            "param_groups": [group | options[config.optimizer] | {"params": list(states)}],
+        }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         for index, state in zip(saved["param_groups"][0]["params"], self._states(), strict=True):

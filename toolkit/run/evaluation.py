@@ -39,7 +39,8 @@ def play_episodes(
 def _play_one_each(
     acting: Acting, envs: EnvBatch, count: int, limit: int, generator: np.random.Generator | None
 ) -> list[Episode]:
-    playing, episodes = list(range(count)), {}
+    playing = list(range(count))
+    episodes: dict[int, Episode] = {}
     for _ in range(limit):
         noise = (
             None if generator is None else acting.scale_noise(draw_noise(envs.spaces, generator, envs.size))
@@ -52,7 +53,7 @@ def _play_one_each(
             break
     else:
         notice(
-            f"warning: {len(playing)} evaluation episodes were cut at {limit:,} steps. See --max-episode-steps."
+            f"warning: {len(playing)} evaluation episodes were cut at {limit:,} steps (--max-episode-steps)."
         )
         episodes.update({row: envs.episode(row, {}) for row in playing})
     return [episodes[row] for row in range(count)]

@@ -45,7 +45,8 @@ class Result:
 
     def __str__(self) -> str:
         score = "{return_mean:.1f} ± {return_std:.1f} over {episodes} episodes".format(**self.evaluation)
-        return f"{self.status.capitalize()} at {self.frames:,} frames in {self.wall_s:.0f} s\nScore: {score}\nRun: {self.path}"
+        ending = f"{self.status.capitalize()} at {self.frames:,} frames in {self.wall_s:.0f} s"
+        return f"{ending}\nScore: {score}\nRun: {self.path}"
 
 
 class Run:

@@ -63,8 +63,8 @@ def require_fit(source: EnvSource, model: ActorCritic) -> None:
     theirs, ours = source.spaces, model.spaces
     if not theirs.fits(ours):
         raise InputError(
-            f"{source.name} has observations {theirs.observation_space} and actions {theirs.action_space}, but "
-            f"the run was trained on {ours.observation_space} and {ours.action_space}. Check --env."
+            f"{source.name} has observations {theirs.observation_space} and actions {theirs.action_space}, "
+            f"but the run was trained on {ours.observation_space} and {ours.action_space}. Check --env."
         )
 
 

@@ -1,0 +1,88 @@
+import dataclasses
+import importlib
+
+import pytest
+import tomli_w
+
+from toolkit import InputError
+from toolkit.cli.recipes import recipe_sources
+from toolkit.config.base import stored_settings
+from toolkit.config.files import presets_of
+from toolkit.config.flags import parse_flags
+from toolkit.recipes.ppo import Config
+
+
+def from_flags(line):
+    return parse_flags(Config, line.split(), "ppo")
+
+
+def test_flags_beat_the_file_which_beats_the_preset_which_beats_defaults(tmp_path):
+    file = tmp_path / "c.toml"
+    file.write_text("gamma = 0.5\nlr = 0.25")
+    config = from_flags(f"--config {file} --lr 0.125")
+    assert (config.lr, config.gamma, config.epochs, config.value_weight) == (0.125, 0.5, 20, 0.5)
+    assert config.preset == "cartpole"
+
+
+def test_a_value_equal_to_the_default_still_beats_the_preset():
+    assert Config(preset="none").gamma == 0.99 != Config().gamma
+    assert from_flags("--gamma 0.99").gamma == Config(gamma=0.99).gamma == 0.99
+
+
+def test_python_and_flags_give_the_same_config():
+    flags = "--env Pendulum-v1 --hidden 8 4 --no-normalize --env-kwargs g=9.5 name=a=b on=true --stop-at -200"
+    kwargs = {"g": 9.5, "name": "a=b", "on": True}
+    assert from_flags(flags) == Config(
+        env="Pendulum-v1", hidden=[8, 4], normalize=False, env_kwargs=kwargs, stop_at=-200
+    )
+
+
+def test_replace_keeps_the_presets_values():
+    assert dataclasses.replace(Config(), seed=5) == Config(seed=5)
+
+
+@pytest.mark.parametrize("text", ["1e6", "1_000_000", "1M", "1000k", "1000000"])
+def test_counts_as_people_type_them(text):
+    assert from_flags(f"--frames {text}").frames == 1_000_000
+
+
+def test_files_as_people_save_them(tmp_path):
+    file = tmp_path / "c.toml"
+    file.write_bytes(b"\xef\xbb\xbfframes = 1e6\r\nlr = 1\r\ngae-lambda = 0.5\r\n")
+    assert Config.from_file(file) == Config(frames=1_000_000, lr=1.0, gae_lambda=0.5)
+
+
+def test_a_stored_config_repeats_the_run_without_its_preset(tmp_path):
+    config = Config(env_kwargs={"a": None, "b": [1, 2]}, target_kl=None, out="somewhere")
+    (tmp_path / "c.toml").write_text(tomli_w.dumps(stored_settings(config)))
+    assert Config.from_file(tmp_path / "c.toml") == dataclasses.replace(config, preset="none", out=None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"gama": 0.9}, "Did you mean gamma"),
+        ({"gamma": 1.5}, "--gamma must be at most 1"),
+        ({"lr": "fast"}, "--lr must be a number"),
+        ({"lr": float("nan")}, "finite"),
+        ({"frames": 10.5}, "whole number"),
+        ({"envs": True}, "whole number"),
+        ({"steps": 0}, "--steps must be at least 1"),
+        ({"hidden": [64, 0]}, "--hidden must be at least 1"),
+        ({"optimizer": "lion"}, "one of adam"),
+        ({"normalize": "no"}, "true or false"),
+        ({"device": "gpu"}, "auto, cpu, cuda"),
+        ({"preset": "cartpol"}, "Did you mean cartpole"),
+        ({"workers": 9, "envs": 8}, "needs as many envs"),
+        ({"resume": True}, "needs --out"),
+    ],
+)
+def test_bad_values_are_named(settings, message):
+    with pytest.raises(InputError, match=message):
+        Config(**settings)
+
+
+@pytest.mark.parametrize(("recipe", "preset"), [(r, p) for r in recipe_sources() for p in presets_of(r)])
+def test_every_preset_is_a_valid_config(recipe, preset):
+    config = importlib.import_module(f"toolkit.recipes.{recipe}").Config(preset=preset)
+    assert config.env == presets_of(recipe)[preset]["env"]

@@ -1,0 +1,31 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from toolkit.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs the `toolkit` command in this process, in an empty folder. Returns (status, stdout, stderr)."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, *more):
+        capsys.readouterr()
+        try:
+            main([*line.split(), *map(str, more)])
+            status = 0
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,53 @@
+"""Checks that imports point down the layers, and that recipes use only public names. `make lint` runs it."""
+
+import ast
+import sys
+from pathlib import Path
+
+# A module may import from its own package and from the rows below it.
+LAYERS = [
+    ["__init__", "__main__", "preload"],
+    ["cli"],
+    ["experiments"],
+    ["recipes"],
+    ["run"],
+    ["collect", "learn"],
+    ["envs", "models", "parallel"],
+    ["config", "spaces", "seeds", "forkserver"],
+    ["errors"],
+]
+HEIGHT = {name: -row for row, names in enumerate(LAYERS) for name in names}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, None) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((node.module or "", alias.name) for alias in node.names)
+
+
+def public_names(root, module):
+    init = root.joinpath(*module.split("."), "__init__.py")
+    body = ast.parse(init.read_text()).body if init.exists() else []
+    lists = [n.value for n in body if isinstance(n, ast.Assign) and ast.unparse(n.targets[0]) == "__all__"]
+    return ast.literal_eval(lists[0]) if lists else []
+
+
+def violations(root):
+    for path in sorted([*root.glob("toolkit/**/*.py"), *root.glob("recipes/*.py")]):
+        parts = path.relative_to(root).with_suffix("").parts
+        own = "recipes" if parts[0] == "recipes" else parts[1]
+        for module, name in imports(path):
+            if module.split(".")[0] != "toolkit":
+                continue
+            target = [*module.split("."), name][1]
+            if own == "recipes":
+                if name not in public_names(root, module):
+                    yield f"{path}: {module}.{name} is not public"
+            elif target != own and HEIGHT.get(target, HEIGHT["run"]) >= HEIGHT[own]:
+                yield f"{path}: {own} may not import {target}"
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(violations(Path(__file__).parent.parent)) or None)

@@ -1,0 +1,67 @@
+import math
+
+import pytest
+import torch
+from tensordict import TensorDict
+from torchrl.objectives import A2CLoss, ClipPPOLoss
+from torchrl.objectives.value import GAE
+
+from tests.helpers import collect, make_model, small_config
+from tests.tiny_envs import Counter
+from toolkit.learn import Learner, add_values, explained_variance, standardize
+
+
+def counter_batch(end, length, value_weight, value_bias, steps):
+    """Rewards are 1, observations count up from 0, and the critic is linear in them."""
+    settings = {"env_kwargs": {"end": end, "length": length}, "steps": steps, "envs": 1}
+    model, [collected] = collect(small_config(env=Counter, hidden=(), normalize=False, **settings))
+    torch.nn.init.constant_(model.network.critic[-1].weight, value_weight)
+    torch.nn.init.constant_(model.network.critic[-1].bias, value_bias)
+    return add_values(model, collected.batch)
+
+
+@pytest.mark.parametrize(("end", "target"), [("truncated", 10.9), ("terminated", 1), ("both", 1)])
+def test_a_time_limit_bootstraps_from_the_final_observation(end, target):
+    batch = counter_batch(end, length=1, value_weight=6, value_bias=4, steps=3)  # V is 4, then 10
+    batch = GAE(gamma=0.99, lmbda=0.95, value_network=None)(batch)
+    assert batch["value_target"].flatten().tolist() == pytest.approx([target] * 3)
+
+
+def test_a_last_reward_reaches_every_step():
+    batch = counter_batch("terminated", length=4, value_weight=0, value_bias=0, steps=4)
+    batch["next", "reward"] = batch["next", "done"].float()
+    batch = GAE(gamma=1.0, lmbda=1.0, value_network=None)(batch)
+    assert batch["advantage"].flatten().tolist() == pytest.approx([1, 1, 1, 1])
+
+
+def two_step_loss(loss_class, log_probs, old_log_probs):
+    config = small_config(env=Counter, hidden=(), normalize=False)
+    _, model = make_model(config)
+    with torch.no_grad():  # the observation is action 0's logit
+        model.network.actor[-1].weight.copy_(torch.tensor([[1.0], [0.0]]))
+    columns = {
+        "observation": torch.tensor(log_probs).exp().logit().unsqueeze(-1),
+        "action": torch.zeros(2, 1, dtype=torch.int64),
+        "action_log_prob": torch.tensor(old_log_probs),
+        "advantage": torch.tensor([[1.0], [-1.0]]),
+        "value_target": torch.zeros(2, 1),
+    }
+    loss = loss_class(model.actor, model.critic, functional=False)
+    return Learner(model, loss, config).gradient(TensorDict(columns, [2]))[1]
+
+
+def test_ppo_pairs_each_ratio_with_its_own_advantage():
+    metrics = two_step_loss(ClipPPOLoss, [-1.0, -2.0], [-1 - math.log(1.1), -2 - math.log(0.9)])
+    assert metrics["loss_policy"] == pytest.approx(-0.1, abs=1e-6)
+    assert metrics["kl"] == pytest.approx(-(math.log(1.1) + math.log(0.9)) / 2, abs=1e-6)
+
+
+def test_a2c_pairs_each_log_probability_with_its_own_advantage():
+    assert two_step_loss(A2CLoss, [-1.0, -2.0], [0.0, 0.0])["loss_policy"] == pytest.approx(-0.5)
+
+
+def test_standardize_and_explained_variance():
+    assert standardize(torch.tensor([0.0, 10.0])).tolist() == [-1, 1]
+    assert standardize(torch.tensor([3.0])).tolist() == [0]
+    columns = {"value_target": torch.tensor([0.0, 4.0]), "state_value": torch.tensor([1.0, 3.0])}
+    assert explained_variance(TensorDict(columns)) == pytest.approx(0.75)

@@ -1,0 +1,19 @@
+import pytest
+
+from tests.import_direction import violations
+
+
+@pytest.mark.parametrize(
+    ("file", "line", "allowed"),
+    [
+        ("toolkit/run/a.py", "from toolkit.envs.batch import EnvBatch", True),
+        ("toolkit/envs/a.py", "from toolkit.run import Run", False),
+        ("toolkit/envs/a.py", "import toolkit.models", False),
+        ("recipes/a.py", "from toolkit.recipes import ppo", False),
+        ("recipes/a.py", "from toolkit.run.folder import RunFolder", False),
+    ],
+)
+def test_the_check_tells_directions_apart(tmp_path, file, line, allowed):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text(line)
+    assert (not list(violations(tmp_path))) == allowed
