@@ -6,7 +6,7 @@ PYTHON := .venv/bin/python
 READY := .venv/.ready
 endif
 
-.PHONY: setup demo lint test test-all bench scores
+.PHONY: setup demo lint test test-all bench bench-systems scores
 
 setup: $(READY)
 
@@ -32,6 +32,9 @@ test-all: lint
 
 bench: $(READY)
 	$(PYTHON) -m tests.bench.speed $(ARGS)
+
+bench-systems: $(READY)
+	$(PYTHON) -m tests.bench.systems $(ARGS)
 
 scores: $(READY)
 	$(PYTHON) -m tests.bench.scores $(ARGS)

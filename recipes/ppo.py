@@ -9,6 +9,7 @@ from typing import Literal
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
+from toolkit import InputError
 from toolkit.collect import CollectorConfig, make_collector
 from toolkit.config import setting
 from toolkit.learn import Learner, add_values, batch_buffer, explained_variance, standardize
@@ -20,6 +21,7 @@ class Config(CollectorConfig):
     recipe = "ppo"
 
     steps: int = 256
+    ranks: int = setting(1, "Learner processes, one for each GPU.", least=1, changeable=True)
     minibatch: int = setting(64, "Frames in one update.", least=1)
     epochs: int = setting(10, "Passes over each batch.", least=1)
     clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0, most=0.99)
@@ -28,10 +30,16 @@ class Config(CollectorConfig):
     value_weight: float = setting(0.5, "Weight of the critic's squared error.", above=0)
     target_kl: float | None = setting(None, "Leave a batch after an epoch whose KL passes this.", above=0)
     burn_in: int = setting(0, "Batches at the start that train only the critic.", least=0)
+    sequence: int = setting(16, "Steps that gradients flow back through in a recurrent core.", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.core != "mlp" and self.steps % self.sequence:
+            raise InputError(f"--sequence {self.sequence} must divide --steps {self.steps}.")
 
 
 def train(config: Config) -> Result:
-    with Run(config) as run:
+    with Run(config, train) as run:
         model = run.make_model()
         advantage = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None)
         loss = ClipPPOLoss(
@@ -45,10 +53,10 @@ def train(config: Config) -> Result:
             functional=False,
         )
         batch_size = config.envs * config.steps
-        updates = config.frames * config.epochs // min(config.minibatch, batch_size)
-        learner = Learner(model, loss, config, updates=updates)
-        buffer = batch_buffer(batch_size, run.device)
-        collector = make_collector(run.env, model, config)
+        updates = config.frames * config.epochs // (run.ranks.size * min(config.minibatch, batch_size))
+        learner = Learner(model, loss, config, updates=updates, ranks=run.ranks)
+        buffer = batch_buffer(batch_size // (config.sequence if model.is_recurrent else 1), run.device)
+        collector = make_collector(run.env, model, config, run.ranks)
         run.track(model=model, learner=learner)
 
         for batch in run.batches(collector):
@@ -57,8 +65,8 @@ def train(config: Config) -> Result:
             loss.clip_epsilon.fill_(clip)
 
             batch = advantage(add_values(model, batch))
-            batch["advantage"] = standardize(batch["advantage"])
-            buffer.extend(learner.select(batch).flatten())
+            batch["advantage"] = standardize(batch["advantage"], run.ranks)
+            buffer.extend(learner.samples(batch, config.sequence))
             run.log(lr=lr, clip=clip, explained_variance=explained_variance(batch))
 
             for _ in range(config.epochs):

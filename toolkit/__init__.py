@@ -6,12 +6,17 @@ from typing import TYPE_CHECKING, Any
 from toolkit.errors import InputError
 
 if TYPE_CHECKING:
+    from toolkit.experiments.importing import import_checkpoint
     from toolkit.run import evaluate, load_policy
 
-__all__ = ["InputError", "evaluate", "load_policy"]
+__all__ = ["InputError", "evaluate", "import_checkpoint", "load_policy"]
 
 # Imported on first use, so that `toolkit --help` does not wait for torch.
-_LAZY = {"evaluate": "toolkit.run", "load_policy": "toolkit.run"}
+_LAZY = {
+    "evaluate": "toolkit.run",
+    "import_checkpoint": "toolkit.experiments.importing",
+    "load_policy": "toolkit.run",
+}
 
 
 def __getattr__(name: str) -> Any:

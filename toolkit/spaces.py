@@ -52,6 +52,11 @@ class Spaces:
         self.action_dtype = np.dtype(np.float32 if self.continuous else np.int64)
         self.output_width = sum(self.choices) + self.continuous
 
+    @property
+    def frame_bytes(self) -> int:
+        """About how much one step takes in a batch, which holds the observations before and after it."""
+        return 2 * sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.leaves) + 64
+
     def empty_observations(self, *batch: int) -> Arrays:
         return {leaf.key: np.zeros((*batch, *leaf.shape), leaf.dtype) for leaf in self.leaves}
 

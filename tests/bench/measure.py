@@ -1,5 +1,6 @@
 """Running one command and measuring it."""
 
+import argparse
 import contextlib
 import os
 import statistics
@@ -47,3 +48,14 @@ def print_row(*cells, header=False):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
     if header:
         print("|" + " --- |" * len(cells))
+
+
+def run_parts(description, parts):
+    """A benchmark's command line. Each part is called with the number of rounds."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    for name in [options.only] if options.only else parts:
+        parts[name](options.rounds)
+        print()

@@ -10,6 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests.bench.measure import print_row
+
 # name: (arguments of `toolkit train`, the score to reach)
 CASES = {
     "ppo-cartpole-async": ("ppo --env CartPole-v1", 475),
@@ -18,6 +20,11 @@ CASES = {
     "ppo-acrobot": ("ppo --env Acrobot-v1", -90),
     "ppo-pendulum": ("ppo --env Pendulum-v1", -200),
     "ppo-lunarlander": ("ppo --env LunarLander-v3", 240),
+    "ppo-walker": ("ppo --preset walker", 290),
+    "threaded-catch": ("threaded_ac", 0.8),
+    "threaded-adagrad": ("threaded_ac --preset catch-adagrad", 0.8),
+    "threaded-cartpole": ("threaded_ac --env CartPole-v1", 475),
+    "reinforce-cartpole": ("reinforce", 195),
 }
 
 
@@ -32,7 +39,8 @@ def score(name, seed, folder):
     toolkit("train", *shlex.split(CASES[name][0]), "--seed", seed, "--out", out)
     seconds = time.perf_counter() - began
     scores = json.loads(toolkit("eval", out, "--episodes", 100, "--json"))
-    return scores["return_mean"], json.loads((out / "summary.json").read_text())["frames"], seconds
+    summary = json.loads((out / "summary.json").read_text())
+    return scores["return_mean"], summary["frames"], summary["epochs"], seconds
 
 
 def main():
@@ -41,24 +49,27 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--out", type=Path, help="keep the runs in this folder")
     options = parser.parse_args()
-    print("| Case | Frames | Each seed | Mean | Target | Seconds |\n| --- | --- | --- | --- | --- | --- |")
+    print_row(
+        "Case", "Most frames", "Most batches", "Each seed", "Mean", "Target", "Most seconds", header=True
+    )
     missed = False
     with tempfile.TemporaryDirectory() as scratch:
         for name in (name for name in CASES if name.startswith(tuple(options.names))):
             runs = [score(name, seed, options.out or Path(scratch)) for seed in options.seeds]
-            returns, frames, seconds = zip(*runs, strict=True)
+            returns, frames, batches, seconds = zip(*runs, strict=True)
             mean, target = statistics.mean(returns), CASES[name][1]
             missed |= mean < target
             each = ", ".join(f"{value:.4g}" for value in returns)
             cells = [
                 name,
                 f"{max(frames):,}",
+                max(batches),
                 each,
                 f"{mean:.4g}",
                 target,
-                f"{statistics.median(seconds):.0f}",
+                f"{max(seconds):.0f}",
             ]
-            print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+            print_row(*cells)
     sys.exit(int(missed))
 
 

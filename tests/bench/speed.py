@@ -1,11 +1,10 @@
 """PPO against Stable-Baselines3: same network, settings and envs, run in turn. Use a quiet machine."""
 
-import argparse
 import json
 import tempfile
 from pathlib import Path
 
-from tests.bench.measure import print_row, run_python, spread
+from tests.bench.measure import print_row, run_parts, run_python, spread
 from tests.bench.workloads import WARM_UP_BATCHES, WORKLOADS
 
 SB3_CHOICES = [("dummy", 1), ("dummy", 2), ("subproc", 1)]
@@ -75,16 +74,5 @@ def memory(_):
         print_row(collector, f"{run_toolkit(work, 20_000, collector, memory=True)[0].peak_mib:.0f}")
 
 
-def main():
-    parts = {"steady": steady, "whole-process": whole_process, "memory": memory}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    for name in [options.only] if options.only else parts:
-        parts[name](options.rounds)
-        print()
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, {"steady": steady, "whole-process": whole_process, "memory": memory})

@@ -56,7 +56,11 @@ def test_a_slow_learner_loses_no_batch():
 class Inspector(Counter):
     def step(self, action):
         *step, _ = super().step(action)
-        return *step, {"threads": torch.get_num_threads(), "pid": os.getpid()}
+        return *step, {
+            "threads": torch.get_num_threads(),
+            "pid": os.getpid(),
+            "cores": len(os.sched_getaffinity(0)),
+        }
 
 
 def test_workers_have_one_thread_each_and_end_with_the_collector():
@@ -75,10 +79,20 @@ def test_workers_have_one_thread_each_and_end_with_the_collector():
         ("hang", r"Worker \d has hung"),
     ],
 )
-def test_a_failing_worker_is_named(fault, message):
+@pytest.mark.parametrize("collector", ["async", "server"])
+def test_a_failing_worker_is_named(fault, message, collector):
     timeout = 2 if fault == "hang" else 300
     config = small_config(
-        env=Faulty, env_kwargs={"fault": fault}, collector="async", workers=2, env_timeout=timeout
+        env=Faulty, env_kwargs={"fault": fault}, collector=collector, workers=2, env_timeout=timeout
     )
     with pytest.raises(WorkerFailed, match=message):
         collect(config, 20)
+
+
+@pytest.mark.parametrize("collector", ["async", "server"])
+def test_pin_cpus_gives_each_process_one_core_and_is_undone(collector):
+    before, during = os.sched_getaffinity(0), []
+    config = small_config(env=lambda: Inspector(), collector=collector, workers=2, pin_cpus=True)
+    _, [collected] = collect(config, 1, lambda _: during.append(len(os.sched_getaffinity(0))))
+    assert {episode["cores"] for episode in collected.episodes} == set(during) == {1}
+    assert os.sched_getaffinity(0) == before

@@ -8,7 +8,7 @@ from toolkit.recipes import ppo
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("collector", ["inline", "sync", "async"])
+@pytest.mark.parametrize("collector", ["inline", "sync", "async", "server"])
 @pytest.mark.parametrize("continuous", [False, True])
 def test_it_learns_a_known_answer(tmp_path, collector, continuous, device):
     settings = {"collector": collector, "device": device, "frames": 1000, "lr": 0.01}

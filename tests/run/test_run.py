@@ -88,13 +88,21 @@ def test_a_signal_saves_after_the_update_and_the_schedule_goes_on(tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    "number", [signal.SIGINT, *(pytest.param(n, marks=pytest.mark.slow) for n in (15, 9))]
+    ("recipe", "number"),
+    [
+        ("ppo --workers 2", signal.SIGINT),
+        pytest.param("ppo --workers 2", signal.SIGKILL, marks=pytest.mark.slow),
+        pytest.param("ppo --workers 2 --collector server", signal.SIGTERM, marks=pytest.mark.slow),
+        pytest.param("reinforce --ranks 2 --stop-at 999", signal.SIGTERM, marks=pytest.mark.slow),
+        pytest.param("reinforce --ranks 2 --stop-at 999", signal.SIGKILL, marks=pytest.mark.slow),
+        pytest.param("threaded_ac --log-every 0", signal.SIGINT, marks=pytest.mark.slow),
+    ],
 )
-def test_a_signal_leaves_no_process(tmp_path, number):
-    process, children = start_training("ppo --frames 1e8 --compile off --workers 2", tmp_path)
+def test_a_signal_leaves_no_process(tmp_path, recipe, number):
+    process, children = start_training(f"{recipe} --frames 1e8 --compile off", tmp_path)
     os.kill(process.pid, number) if number == signal.SIGKILL else os.killpg(process.pid, number)
     errors = process.communicate(timeout=60)[1]
-    assert len(children) >= 3
+    assert len(children) >= 3 or "threaded" in recipe
     wait_until(lambda: all(map(is_gone, children)), 20)
     if number != signal.SIGKILL:
         assert process.returncode == 128 + number

@@ -10,6 +10,7 @@ _COMMANDS = {
     "train": ("training", "RECIPE [FLAGS]", "Train an agent."),
     "resume": ("training", "RUN [FLAGS]", "Continue a run, to its budget or to a new --frames."),
     "eval": ("evaluating", "RUN [FLAGS]", "Score a run's policy."),
+    "import": ("files", "FILE --out RUN", "Turn another program's checkpoint into a run."),
     "list": ("recipes", "", "Show the recipes and their presets."),
     "copy": ("recipes", "RECIPE [--to FILE]", "Copy a recipe out, to edit it."),
 }

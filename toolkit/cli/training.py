@@ -22,7 +22,7 @@ def train_command(arguments: Sequence[str]) -> None:
         raise InputError(f"RECIPE comes first: {usage}")
     name, *flags = arguments
     require_recipe(name)
-    if not {"inline", "--collector=inline", "-h", "--help"} & set(flags):
+    if name != "threaded_ac" and not {"inline", "--collector=inline", "-h", "--help"} & set(flags):
         forkserver.start()  # it imports torch on another core while this process does
     recipe = _import_recipe(name)
     from toolkit.run import main
@@ -36,6 +36,7 @@ def resume_command(arguments: Sequence[str]) -> None:
             "resume", "RUN", run_settings("frames", "device", "env", "out", "trust_code"), arguments
         )
     from toolkit.run.folder import RunFolder, open_checkpoint
+    from toolkit.run.script import report
 
     checkpoint = open_checkpoint(arguments[0])
     if checkpoint["recipe"] not in recipe_sources():
@@ -59,7 +60,7 @@ def resume_command(arguments: Sequence[str]) -> None:
     config = recipe.Config(**stored | given | {"out": out, "resume": True})
     if not in_place:
         RunFolder(out).start_from(checkpoint)
-    print(recipe.train(config))
+    report(recipe.train(config))
 
 
 def _import_recipe(name: str) -> ModuleType:

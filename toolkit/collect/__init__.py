@@ -1,6 +1,13 @@
 """Ways to collect batches, behind one small protocol."""
 
-from toolkit.collect.choice import CollectorConfig, make_collector
+from toolkit.collect.choice import CollectorConfig, episode_collector, make_collector, replay_collector
 from toolkit.collect.protocol import Collected, Collector
 
-__all__ = ["Collected", "Collector", "CollectorConfig", "make_collector"]
+__all__ = [
+    "Collected",
+    "Collector",
+    "CollectorConfig",
+    "episode_collector",
+    "make_collector",
+    "replay_collector",
+]

@@ -1,35 +1,52 @@
-"""The `--collector` flag."""
+"""From a config to a collector."""
 
+import os
+import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
+
+from tensordict import TensorDict
 
 from toolkit.collect.inline import InlineCollector
 from toolkit.collect.protocol import Collector
 from toolkit.collect.rollout import Assignment
+from toolkit.collect.server import ServerCollector
+from toolkit.collect.thread import ThreadCollector
 from toolkit.collect.workers import WorkerCollector
 from toolkit.config import RunConfig, setting
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError
 from toolkit.models import ActorCritic
 from toolkit.parallel import Ranks
-from toolkit.parallel.processes import usable_cpus
+from toolkit.parallel.processes import Children, usable_cpus
 
 
 @dataclass(frozen=True, kw_only=True)
-class CollectorConfig(RunConfig):
-    """Base of the configs of recipes that let the user choose a collector."""
+class WorkerConfig(RunConfig):
+    """Base of the configs of recipes with acting processes."""
 
-    collector: Literal["async", "sync", "inline"] = setting(
-        "async",
-        "async: workers act while the learner trains. sync: they wait for it. inline: no workers.",
-        changeable=True,
-    )
     workers: int | None = setting(None, "Acting processes. By default one a core.", least=1, changeable=True)
+    pin_cpus: bool = setting(False, "Pin the learner and each worker to one core.", changeable=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.collector != "inline" and (self.workers or 0) > self.envs:
+        if (self.workers or 0) > self.envs:
             raise InputError(f"--workers {self.workers} needs as many envs, but --envs is {self.envs}.")
+        if self.pin_cpus and not hasattr(os, "sched_setaffinity"):
+            raise InputError("--pin-cpus works only on Linux. Leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectorConfig(WorkerConfig):
+    """Base of the configs of recipes that let the user choose a collector."""
+
+    collector: Literal["async", "sync", "inline", "server"] = setting(
+        "async",
+        "async: workers act while the learner trains. sync: they wait for it. inline: no workers. "
+        "server: workers only step envs, and the learner's device acts for them all.",
+        changeable=True,
+    )
 
 
 def make_collector(
@@ -40,6 +57,46 @@ def make_collector(
     assignment = Assignment.for_learner(source, config, ranks)
     if config.collector == "inline":
         return InlineCollector(assignment, model)
-    workers = config.workers or max(1, min(config.envs, usable_cpus() // ranks.size))
-    lag = 1 if config.collector == "async" else 0
-    return WorkerCollector(assignment, model, workers, lag, config.env_timeout)
+    _require_shared_memory(source, config)
+    if config.collector == "server":
+        return ServerCollector(assignment, model, make_workers(config, ranks))
+    return WorkerCollector(
+        assignment, model, make_workers(config, ranks), lag=int(config.collector == "async")
+    )
+
+
+def episode_collector(
+    source: EnvSource, model: ActorCritic, config: RunConfig, ranks: Ranks | None = None
+) -> Collector:
+    """Plays one whole episode in each env for a batch. `("collector", "mask")` is false on the padding."""
+    return InlineCollector(
+        Assignment.for_learner(source, config, ranks or Ranks()), model, whole_episodes=True
+    )
+
+
+def replay_collector(
+    source: EnvSource,
+    model: ActorCritic,
+    config: RunConfig,
+    store: Callable[[TensorDict], object],
+    threaded: bool,
+) -> Collector:
+    """Hands each batch to `store`, from a thread of its own if `threaded`."""
+    assignment = Assignment.for_learner(source, config, Ranks())
+    if threaded:
+        return ThreadCollector(assignment, model, store, config.env_timeout)
+    return InlineCollector(assignment, model, store)
+
+
+def make_workers(config: WorkerConfig, ranks: Ranks) -> Children:
+    count = config.workers or max(1, min(config.envs, usable_cpus() // ranks.size))
+    return Children(count, config.env_timeout, pin_from=ranks.rank * (count + 1) if config.pin_cpus else None)
+
+
+def _require_shared_memory(source: EnvSource, config: CollectorConfig) -> None:
+    needed = config.envs * (1 if config.collector == "server" else config.steps) * source.spaces.frame_bytes
+    if os.path.isdir("/dev/shm") and needed > (free := shutil.disk_usage("/dev/shm").free):
+        raise InputError(
+            f"Workers need {needed / 2**20:,.0f} MiB of /dev/shm, which has {free / 2**20:,.0f} MiB free. "
+            "Enlarge it (Docker's --shm-size), lower --envs or --steps, or use --collector inline."
+        )

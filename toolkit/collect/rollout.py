@@ -17,6 +17,9 @@ from toolkit.parallel import Ranks
 from toolkit.seeds import Stream, derive_seed
 from toolkit.spaces import Arrays
 
+_LONGEST_EPISODE = 100_000
+_NOISE_STEPS = 100
+
 
 @dataclasses.dataclass(frozen=True)
 class Assignment:
@@ -65,12 +68,11 @@ class Recorder:
         """Unit sampling noise of shape (steps, envs, outputs), from each env's own stream."""
         return np.stack([draw_noise(self.envs.spaces, generator, steps) for generator in self._generators], 1)
 
-    def step(self, actions: np.ndarray, **extra: np.ndarray) -> Step:
+    def step(self, decision: Arrays, rows: list[int] | None = None) -> Step:
+        """Take `decision["action"]`, and keep all of `decision`. If `rows` are named, no env is reset."""
         envs = self.envs
-        self._before.append(
-            {**envs.observations, "is_init": envs.is_init[:, None], "action": actions, **extra}
-        )
-        self._after.append(envs.step(actions))
+        self._before.append({**envs.observations, "is_init": envs.is_init[:, None], **decision})
+        self._after.append(envs.step(decision["action"], rows, reset=rows is None))
         return self._after[-1]
 
     def take(self) -> dict[str | tuple[str, str], np.ndarray]:
@@ -81,6 +83,8 @@ class Recorder:
         rewards, terminated, truncated = (_by_env(column)[..., None] for column in signals)
         columns: dict = {key: _by_env([step[key] for step in before]) for key in before[0]}
         columns |= {("next", key): _by_env([step[key] for step in observations]) for key in observations[0]}
+        if "next_core_state" in columns:
+            columns["next", "core_state"] = columns.pop("next_core_state")
         ends = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
         columns |= {("next", key): value for key, value in {"reward": rewards, **ends}.items()}
         columns["discounted_return"] = self._discounted_returns(rewards[..., 0], columns["is_init"][..., 0])
@@ -107,14 +111,31 @@ class Rollout:
         self.envs = envs
         self._steps = assignment.steps
         self._recorder = Recorder(envs, assignment)
-        self._acting = Acting(model)
+        self._acting = Acting(model, envs.size)
 
     def play(self, version: int, beat: Callable[[], None] = lambda: None) -> TensorDict:
         """One batch from the model's present weights. `beat` is called at every step."""
         for noise in self._acting.scale_noise(self._recorder.noise(self._steps)):
-            actions, outputs = self._acting.act(self.envs.observations, noise)
-            self._recorder.step(actions, outputs=outputs)
+            self._recorder.step(self._acting.act(self.envs.observations, noise, self.envs.is_init))
             beat()
+        return self._batch(version)
+
+    def play_episodes(self, version: int) -> TensorDict:
+        """One whole episode in each env, padded with zero rewards to the length of the longest."""
+        envs, playing = self.envs, np.ones(self.envs.size, bool)
+        envs.reset(dict.fromkeys(np.flatnonzero(~envs.is_init).tolist()))
+        for _ in range(_LONGEST_EPISODE // _NOISE_STEPS):
+            for noise in self._acting.scale_noise(self._recorder.noise(_NOISE_STEPS)):
+                decision = self._acting.act(envs.observations, noise, envs.is_init) | {"mask": playing}
+                step = self._recorder.step(decision, np.flatnonzero(playing).tolist())
+                playing = playing & ~(step.terminated | step.truncated)
+                if not playing.any():
+                    return self._batch(version).rename_key_("mask", ("collector", "mask"))
+        raise RuntimeError(
+            f"An episode has not ended in {_LONGEST_EPISODE:,} steps. Set --max-episode-steps."
+        )
+
+    def _batch(self, version: int) -> TensorDict:
         columns = self._recorder.take()
         columns["action_log_prob"] = self._acting.log_prob(columns.pop("outputs"), columns["action"])
         columns["policy_version"] = np.full_like(columns["env"], version)

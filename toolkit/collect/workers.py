@@ -27,12 +27,10 @@ from toolkit.seeds import Stream
 
 
 class WorkerCollector:
-    def __init__(
-        self, assignment: Assignment, model: ActorCritic, workers: int, lag: int, timeout: float
-    ) -> None:
+    def __init__(self, assignment: Assignment, model: ActorCritic, children: Children, lag: int) -> None:
         forkserver.start()
         self._assignment, self._model, self._lag = assignment, model, lag
-        self._children = Children(workers, timeout)
+        self._children = children
         self._weights = WeightVersions(model, slots=lag + 1)
         self._version = self._batches = 0
         self._upstream: _Supervised | None = None
@@ -138,11 +136,11 @@ class _Supervised(MultiAsyncCollector):
 class _Worker(Collector):
     """Runs in each worker process."""
 
-    def __init__(self, _: Any, *, create_env_kwargs: dict[str, Any], **settings: Any) -> None:
+    def __init__(self, _: Any, *, create_env_kwargs: dict[str, Any], **unused: Any) -> None:
         self._job, self._weights = create_env_kwargs["job"], create_env_kwargs["weights"]
         self._link: Link = create_env_kwargs["link"]
         self._link.attach()
-        self._settings, self._use_buffers, self.closed = settings, True, True
+        self._use_buffers = self.closed = True
 
     def __iter__(self) -> Iterator[TensorDict]:
         # Set-up waits until here because upstream blocks, unwatched, on `__init__`.

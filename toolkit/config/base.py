@@ -10,6 +10,7 @@ from toolkit.config.fields import check_all, setting, settings_of
 from toolkit.config.files import pick_preset, read_toml, require_trust, to_stored
 from toolkit.errors import InputError
 
+Env = str | Callable[..., Any]
 Activation = Literal["tanh", "relu", "leaky-relu", "elu", "sigmoid"]
 # These say how one command was started, not what the run is.
 _NOT_STORED = ("out", "resume", "trust_code")
@@ -51,7 +52,7 @@ class RunConfig(metaclass=_Resolving):
     presets: ClassVar[str | None] = None
     """Another recipe's name, to use its presets."""
 
-    env: str | Callable[..., Any] = setting(
+    env: Env = setting(
         "CartPole-v1", "A Gymnasium id, module:Id, module:callable or file.py:callable.", changeable=True
     )
     env_kwargs: dict[str, Any] = setting({}, "Arguments for the env.", changeable=True)
@@ -64,6 +65,13 @@ class RunConfig(metaclass=_Resolving):
 
     hidden: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", least=1)
     activation: tuple[Activation, ...] = setting(("tanh",), "One for all hidden layers, or one for each.")
+    core: Literal["mlp", "gru", "lstm"] = setting("mlp", "A recurrent core after the hidden layers.")
+    core_size: int = setting(64, "Width of the recurrent core.", least=1)
+    core_layers: int = setting(1, "Layers of the recurrent core.", least=1)
+    head_hidden: tuple[int, ...] = setting((), "Widths of ReLU layers after the core.", least=1)
+    shared_std: bool = setting(False, "One standard deviation for all Gaussian actions.")
+    squash_mean: bool = setting(False, "Pass the Gaussian's mean through tanh.")
+    log_std_scale: float = setting(1.0, "Multiplies the log std parameter; less moves it slower.", above=0)
     log_std: float = setting(0.0, "First log standard deviation of Gaussian actions.", least=-20, most=20)
     normalize: bool = setting(True, "Standardise vector observations and scale rewards, as the run goes.")
     normalize_rewards: bool = setting(True, "Turn off to have --normalize leave the rewards alone.")
@@ -84,7 +92,7 @@ class RunConfig(metaclass=_Resolving):
         "auto", "Compile the update; auto does if the run is long enough to gain.", changeable=True
     )
     env_timeout: float = setting(
-        300.0, "Seconds after which a worker that has not stepped counts as hung.", above=0, changeable=True
+        300.0, "Seconds without progress after which a worker or rank is hung.", above=0, changeable=True
     )
 
     out: str | None = setting(None, "The run folder. By default a new one under runs/.", changeable=True)

@@ -60,6 +60,11 @@ class EnvSource:
             raise InputError(f"{self.name} returned a {type(env).__name__}, which is not a gymnasium.Env.")
         return gymnasium.wrappers.TimeLimit(env, self._max_episode_steps) if self._max_episode_steps else env
 
+    def register_here(self) -> None:
+        """Let this process find the env by name, if only the process that made this source could."""
+        if isinstance(self._maker, EnvSpec):
+            gymnasium.registry.setdefault(self._maker.id, self._maker)
+
     def _make_trial(self) -> gymnasium.Env:
         try:
             return self.make()

@@ -2,6 +2,6 @@
 
 from toolkit.learn.advantages import add_values, explained_variance, standardize
 from toolkit.learn.learner import Learner
-from toolkit.learn.replay import batch_buffer
+from toolkit.learn.replay import ReplayMemory, batch_buffer
 
-__all__ = ["Learner", "add_values", "batch_buffer", "explained_variance", "standardize"]
+__all__ = ["Learner", "ReplayMemory", "add_values", "batch_buffer", "explained_variance", "standardize"]

@@ -13,11 +13,18 @@ def add_values(model: ActorCritic, batch: TensorDict) -> TensorDict:
     """A copy of `batch` with scaled rewards, and the values before and after each step.
 
     It is ready for `GAE(value_network=None)`. Where an episode was cut, the next value is that of its real
-    final observation.
+    final observation. `current_log_prob` is the density that the model now gives each stored action.
     """
     batch = batch.copy()
-    batch["state_value"] = model(batch)[1]
-    batch["next", "state_value"] = model(batch["next"])[1]
+    outputs, values = model(batch)
+    # A next value is the value of the step after, except at the end of a row or of a cut episode.
+    next_values, unseen = values.roll(-1, dims=1), batch["next", "truncated"].squeeze(-1).clone()
+    unseen[:, -1] = True
+    where = unseen.nonzero(as_tuple=True)
+    inputs = {key: batch["next", key][where] for key in model.input_keys if key != "is_init"}
+    next_values[where] = model(inputs)[1]
+    batch["state_value"], batch["next", "state_value"] = values, next_values
+    batch["current_log_prob"] = model.distribution(outputs).log_prob(batch["action"])
     batch["next", "reward"] = model.scale_rewards(batch["next", "reward"])
     return batch
 

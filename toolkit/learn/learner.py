@@ -43,9 +43,10 @@ class Learner:
         self._config = config
         self._ranks = ranks or Ranks()
         self._objective = Objective(model, loss)
-        self._keys = [*model.observation_keys, *_LOSS_KEYS, *extra_keys]
+        self._keys = [*model.input_keys, *_LOSS_KEYS, *extra_keys]
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._optimizer = FlatOptimizer(trained, model.critic_parameters(), config)
+        self._is_recurrent = model.is_recurrent
         self._metric_names: list[str] = []
         self._compiled: dict[Any, TensorFunction] = {}
         self._compiles = config.compile == "on" or (
@@ -64,14 +65,18 @@ class Learner:
         self._optimizer.tensors["active"][0] = not critic_only
         return lr
 
-    def select(self, batch: TensorDict) -> TensorDict:
-        """Only the entries of `batch` that the update reads."""
-        return batch.select(*self._keys, strict=False)
+    def samples(self, batch: TensorDict, sequence: int) -> TensorDict:
+        """The entries that the update reads, in pieces that may be shuffled.
+
+        A piece is one step, or for a recurrent model `sequence` consecutive steps.
+        """
+        needed = batch.select(*self._keys, strict=False)
+        return needed.reshape(-1, sequence) if self._is_recurrent else needed.flatten()
 
     def step(self, batch: TensorDict, minibatch: int | None = None) -> dict[str, float]:
-        """Update once on `batch`, or once on each `minibatch` rows of it in turn. Returns mean metrics."""
+        """Update once on `batch`, or once on each `minibatch` frames of it in turn. Returns mean metrics."""
         keys, columns = self._columns(batch)
-        size = minibatch or len(batch)
+        size = max(1, minibatch * len(batch) // batch.numel()) if minibatch else len(batch)
         minibatches = zip(*(column.split(size) for column in columns), strict=True)
         state, rows = self._state(), []
         for tensors in minibatches:
@@ -117,6 +122,10 @@ class Learner:
         signature = (job, layout, inputs[-1].shape)
         if self._compiles and signature not in self._compiled:
             try:
+                if self._is_recurrent:
+                    raise NotCompiled("a recurrent core's work depends on where episodes end")
+                if sum(known[0] == job for known in self._compiled) == 2:  # whole minibatches, and the rest
+                    raise NotCompiled("its batches keep changing shape")
                 traced = functools.partial(self._run, job, layout, True)
                 self._compiled[signature] = compile_function(lambda *tensors: traced(*tensors), inputs)
             except NotCompiled as reason:

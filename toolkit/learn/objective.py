@@ -26,12 +26,16 @@ class Objective(nn.Module):
                 "Build the loss with functional=False, so that it reads the model's own weights."
             )
         self.model, self.loss = model, loss.to(model.device)
+        loss.entropy_bonus = True  # A2CLoss would not report the entropy when its weight is zero
         if hasattr(loss, "_get_entropy"):
             # PPOLoss branches on whether the entropy is finite, which stops tracing. Ours always is.
             loss._get_entropy = lambda distribution, adv_shape: distribution.entropy().unsqueeze(-1)
 
     def forward(self, batch: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
-        terms = self.loss(self.model.with_outputs(batch))
+        batch = self.model.with_outputs(batch)
+        terms = self.loss(batch)
+        if (played := batch.get(("collector", "mask"), None)) is not None:  # the loss reports padding too
+            terms["entropy"] = (self.model.actor.get_dist(batch).entropy() * played).sum() / played.sum()
         total = torch.stack([term for key, term in terms.items() if key.startswith("loss_")]).sum()
         metrics = {"loss": total} | {name: terms[key] for key, name in _METRICS.items() if key in terms}
         if "mean_ratio" in terms:

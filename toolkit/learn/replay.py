@@ -1,9 +1,17 @@
 """TorchRL replay buffers, set up for the recipes."""
 
 import logging
+import threading
+from collections.abc import Mapping
+from typing import Any
 
+import psutil
 import torch
+from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
+
+from toolkit.errors import InputError
+from toolkit.models import ActorCritic
 
 # TorchRL announces each new storage on standard output, which is for results.
 logging.getLogger("torchrl").addFilter(lambda record: "Initialized Lazy" not in record.getMessage())
@@ -16,3 +24,49 @@ def batch_buffer(size: int, device: torch.device) -> TensorDictReplayBuffer:
     """
     storage = LazyTensorStorage(size, device=device)
     return TensorDictReplayBuffer(storage=storage, sampler=SamplerWithoutReplacement(), batch_size=size)
+
+
+class ReplayMemory:
+    """The last `frames` frames, as rows of `steps` steps, for one thread to fill as another samples.
+
+    It stays on the CPU, in the dtypes that it was given.
+    """
+
+    bulky = True  # a run saves it in its checkpoints, but does not copy it between them
+
+    def __init__(self, model: ActorCritic, frames: int, steps: int) -> None:
+        # Saving makes a second copy.
+        needed = 2 * frames * (model.spaces.frame_bytes + 8 * model.network.state_size)
+        if needed > (total := psutil.virtual_memory().total):
+            raise InputError(
+                f"A replay memory of {frames:,} frames needs about {needed / 2**30:,.1f} GiB, and this "
+                f"machine has {total / 2**30:,.1f} GiB. Lower --replay-size."
+            )
+        self._steps, self._capacity, self._written = steps, max(1, frames // steps), 0
+        self._buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(self._capacity))
+        self._lock = threading.Lock()
+
+    @property
+    def frames(self) -> int:
+        return min(self._written, self._capacity) * self._steps
+
+    def extend(self, batch: TensorDict) -> None:
+        rows = batch[-self._capacity :].copy()
+        with self._lock:
+            self._buffer.extend(rows)
+            self._written += len(rows)
+
+    def sample(self, rows: int) -> TensorDict:
+        with self._lock:
+            return self._buffer.sample(rows)
+
+    def state_dict(self) -> dict[str, Any]:
+        with self._lock:
+            oldest_first = (
+                torch.arange(max(0, self._written - self._capacity), self._written) % self._capacity
+            )
+            return self._buffer[oldest_first].exclude("index").to_dict() if self._written else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state:
+            self.extend(TensorDict(dict(state), state["env"].shape))

@@ -25,9 +25,11 @@ class ActorCritic(nn.Module):
     def __init__(self, spaces: Spaces, architecture: Architecture) -> None:
         super().__init__()
         self.spaces, self.architecture = spaces, architecture
-        self.observation_keys = [leaf.key for leaf in spaces.leaves]
         self.network = Towers(spaces, architecture)
-        first_log_std = torch.full((spaces.continuous,), architecture.log_std)
+        self.is_recurrent = self.network.state_size > 0
+        self.input_keys = [leaf.key for leaf in spaces.leaves] + ["core_state", "is_init"] * self.is_recurrent
+        count = 1 if architecture.shared_std else spaces.continuous
+        first_log_std = torch.full((count,), architecture.log_std / architecture.log_std_scale)
         self.log_std = nn.Parameter(first_log_std) if spaces.continuous else None
         scales_rewards = architecture.normalize and architecture.normalize_rewards
         self.return_moments = RunningMoments(1) if scales_rewards else None
@@ -52,31 +54,48 @@ class ActorCritic(nn.Module):
 
     def forward(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The action distribution's parameters and the value, at every step of `batch`."""
-        return self.network(batch)
+        outputs, value = self.network(batch)
+        return self._squashed(outputs), value
+
+    def outputs(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        """The action distribution's parameters for one step, and the core's next state. No critic runs."""
+        outputs, state = self.network.act(inputs)
+        return self._squashed(outputs), state
+
+    def _squashed(self, outputs: Tensor) -> Tensor:
+        return outputs.tanh() if self.architecture.squash_mean and self.spaces.continuous else outputs
+
+    def _log_std(self) -> Tensor | None:
+        return None if self.log_std is None else self.log_std * self.architecture.log_std_scale
 
     def with_outputs(self, batch: TensorDict) -> TensorDict:
         outputs, value = self(batch)
         return batch.copy().set(_OUTPUTS, outputs).set(_VALUE, value)
 
     def distribution(self, outputs: Tensor) -> ActionDistribution:
-        return ActionDistribution(self.spaces, outputs, self.log_std)
+        return ActionDistribution(self.spaces, outputs, self._log_std())
 
     def action_std(self) -> Tensor | None:
         """The standard deviation of each continuous action."""
-        return None if self.log_std is None else self.log_std.detach().exp()
+        log_std = self._log_std()
+        return None if log_std is None else log_std.detach().exp()
 
     def critic_parameters(self) -> list[nn.Parameter]:
         """The parameters that have no effect on actions."""
-        return list(self.network.critic.parameters())
+        return self.network.critic_parameters()
 
     @torch.no_grad()
     def observe(self, batch: TensorDict, total: Callable[[Tensor], Tensor] = lambda sums: sums) -> None:
         """Add a collected batch to the normalisers' statistics."""
-        encoder = self.network.encoder
+        encoder, played = self.network.encoder, batch.get(("collector", "mask"), None)
+
+        def rows(values: Tensor) -> Tensor:
+            return values.flatten(0, -2) if played is None else values[played]
+
         if encoder.moments is not None:
-            encoder.moments.update(encoder.vectors(batch).flatten(0, -2), total)
+            encoder.moments.update(rows(encoder.vectors(batch)), total)
         if self.return_moments is not None:
-            self.return_moments.update(batch["discounted_return"].reshape(-1, 1), total)
+            self.return_moments.update(rows(batch["discounted_return"].unsqueeze(-1)), total)
 
     def scale_rewards(self, rewards: Tensor) -> Tensor:
         """Raw rewards in the units that the critic predicts."""
@@ -103,7 +122,7 @@ class _Actor(TensorDictModuleBase):
     def __init__(self, model: ActorCritic) -> None:
         super().__init__()
         self.model = model
-        self.in_keys = [*model.observation_keys, _OUTPUTS]
+        self.in_keys = [*model.input_keys, _OUTPUTS]
         self.out_keys = ["action", "action_log_prob"]
         self.dist_sample_keys, self.log_prob_keys = ["action"], ["action_log_prob"]
 
@@ -121,7 +140,7 @@ class _Critic(TensorDictModuleBase):
     def __init__(self, model: ActorCritic) -> None:
         super().__init__()
         self.model = model
-        self.in_keys = [*model.observation_keys, _VALUE]
+        self.in_keys = [*model.input_keys, _VALUE]
         self.out_keys = ["state_value"]
 
     def forward(self, batch: TensorDict) -> TensorDict:

@@ -8,6 +8,14 @@ from typing import Any
 class Architecture:
     hidden: tuple[int, ...] = (64, 64)
     activation: tuple[str, ...] = ("tanh",)
+    core: str = "mlp"
+    core_size: int = 64
+    core_layers: int = 1
+    head_hidden: tuple[int, ...] = ()
+    critic: bool = True
+    shared_std: bool = False
+    squash_mean: bool = False
+    log_std_scale: float = 1.0
     log_std: float = 0.0
     normalize: bool = False
     normalize_rewards: bool = True

@@ -24,7 +24,7 @@ class Policy:
 
     def reset(self) -> None:
         """Call at the start of each episode."""
-        self._acting = Acting(self._model)
+        self._acting = Acting(self._model, envs=1)
 
     def act(self, observation: Any, mask: Any = None, sample: bool = False) -> Any:
         """The most likely action, or a sampled one. `mask` is true for each discrete action allowed."""
@@ -37,13 +37,18 @@ class Policy:
             if allowed.shape != (sum(spaces.choices),) or not allowed.any():
                 raise InputError(f"The mask needs {sum(spaces.choices)} entries, and one must be true.")
             noise[0, : len(allowed)][~allowed] = -np.inf
-        actions, _ = self._acting.act(self._batch_of_one(observation), noise)
-        return spaces.env_actions(actions)[0]
+        return spaces.env_actions(self._acting.act(self._batch_of_one(observation), noise)["action"])[0]
 
     def value(self, observation: Any) -> float:
-        """The critic's estimate of the discounted return, in the env's own reward units."""
+        """The critic's estimate of the discounted return, in the env's own reward units.
+
+        It does not move a recurrent policy's state, so call it before `act` on the same observation.
+        """
+        if not self._model.architecture.critic:
+            raise InputError("This policy was trained with no critic, so it has no value.")
+        inputs = self._batch_of_one(observation) | {"core_state": self._acting.state}
         with torch.inference_mode():
-            _, value = self._model(self._acting.tensors(self._batch_of_one(observation)))
+            _, value = self._model(self._acting.tensors(inputs))
             return self._model.unscale_value(value).item()
 
     def _batch_of_one(self, observation: Any) -> Arrays:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from torch import Tensor, nn
 
 from toolkit.models.architecture import Architecture
+from toolkit.models.cores import Core
 from toolkit.models.encoders import Encoder
 from toolkit.spaces import Spaces
 
@@ -21,24 +22,65 @@ _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 
 
 class Towers(nn.Module):
-    """An encoder under two separate stacks of layers, the actor's and the critic's."""
+    """Encoder, hidden layers, core and head layers, then the policy's outputs and the value.
+
+    The actor and the critic each have their own layers, unless images or a core make that costly.
+    """
 
     def __init__(self, spaces: Spaces, architecture: Architecture) -> None:
         super().__init__()
         self.encoder = Encoder(spaces.leaves, architecture.normalize)
         widths = [self.encoder.width, *architecture.hidden]
-        # A small last layer makes the first policy nearly uniform.
-        self.actor = nn.Sequential(
-            *dense(widths, architecture.activation), linear(widths[-1], spaces.output_width, gain=0.01)
+        is_recurrent = architecture.core != "mlp"
+        head_widths = [architecture.core_size if is_recurrent else widths[-1], *architecture.head_hidden]
+
+        def hidden() -> Iterator[nn.Module]:
+            return dense(widths, architecture.activation)
+
+        def head() -> Iterator[nn.Module]:
+            return dense(head_widths, ["relu"])
+
+        is_shared = is_recurrent or len(self.encoder.convolutions) > 0
+        self.trunk = nn.Sequential(*hidden(), *([] if is_recurrent else head())) if is_shared else None
+        self.core, self.after_core = None, None
+        if is_recurrent:
+            self.core = Core(architecture.core, widths[-1], architecture.core_size, architecture.core_layers)
+            self.after_core = nn.Sequential(*head())
+        self.state_size = self.core.state_size if self.core else 0
+
+        def tower(outputs: int, gain: float) -> nn.Sequential:
+            own = [] if is_shared else [*hidden(), *head()]
+            return nn.Sequential(*own, linear(head_widths[-1], outputs, gain))
+
+        self.actor = tower(spaces.output_width, gain=0.01)  # so the first policy is nearly uniform
+        self.critic = tower(1, gain=1) if architecture.critic else None
+
+    def act(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        """The policy's outputs for one step, and the core's next state."""
+        features, state = self._features(inputs)
+        return self.actor(features), state
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        features, _ = self._features(inputs)
+        outputs = self.actor(features)
+        return outputs, outputs.new_zeros(*outputs.shape[:-1], 1) if self.critic is None else self.critic(
+            features
         )
-        self.critic = nn.Sequential(*dense(widths, architecture.activation), linear(widths[-1], 1, gain=1))
 
-    def act(self, observations: Mapping[str, Tensor]) -> Tensor:
-        return self.actor(self.encoder(observations))
+    def critic_parameters(self) -> list[nn.Parameter]:
+        return [] if self.critic is None else list(self.critic.parameters())
 
-    def forward(self, observations: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        features = self.encoder(observations)
-        return self.actor(features), self.critic(features)
+    def _features(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        features, state = self.encoder(inputs), None
+        if self.trunk is not None:
+            features = self.trunk(features)
+        if self.core is None or self.after_core is None:
+            return features, None
+        if features.ndim == 2:
+            features, state = self.core.step(features, inputs["core_state"])
+        else:
+            features = self.core(features, inputs["core_state"][:, 0], inputs["is_init"].squeeze(-1))
+        return self.after_core(features), state
 
 
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -15,11 +15,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from toolkit.forkserver import CONTEXT
+from toolkit.forkserver import CONTEXT, launching
 
 
 class WorkerFailed(RuntimeError):
     """A child process raised, died or hung."""
+
+    @classmethod
+    def hung(cls, name: str, timeout: float) -> "WorkerFailed":
+        return cls(
+            f"{name} has hung: no env step in {timeout:g} s. If the env is only slow, raise --env-timeout."
+        )
 
 
 class _Failure(NamedTuple):
@@ -76,19 +82,38 @@ class Link:
 class Children:
     """The main process's lines to some children. Waiting on them also watches them."""
 
-    def __init__(self, count: int, timeout: float, role: str = "Worker") -> None:
-        self._timeout, self._role = timeout, role
+    def __init__(
+        self, count: int, timeout: float, role: str = "Worker", first: int = 0, pin_from: int | None = None
+    ) -> None:
+        """With `pin_from`, this process takes that core and the children take the ones after it."""
+        self._timeout, self._pin_from = timeout, pin_from
+        self._names = [f"{role} {first + index}" for index in range(count)]
+        self._own_cores: set[int] | None = None
         self._beats = CONTEXT.RawArray("d", [math.inf] * count)
         pipes = [CONTEXT.Pipe() for _ in range(count)]
         self._connections = [ours for ours, _ in pipes]
         self.links = [Link(theirs, self._beats, index) for index, (_, theirs) in enumerate(pipes)]
         self._processes: Sequence[Any] = []
 
+    def start(self, target: Callable[..., None], arguments: Sequence[tuple[Any, ...]]) -> None:
+        """Run `target(link, *arguments)` in each child."""
+        pairs = zip(self.links, arguments, strict=True)
+        processes = [CONTEXT.Process(target=_serve, args=(target, link, *rest)) for link, rest in pairs]
+        with launching():
+            for process in processes:
+                process.start()
+        self.watch(processes)
+
     def watch(self, processes: Sequence[Any]) -> None:
         """Take charge of the started processes, one for each link."""
         self._processes = processes
         for link in self.links:
             link._connection.close()  # now a child's death closes its line
+        if self._pin_from is not None:
+            self._own_cores = os.sched_getaffinity(0)
+            cores = sorted(self._own_cores)
+            for place, pid in enumerate([0, *(process.pid for process in processes)], self._pin_from):
+                os.sched_setaffinity(pid, {cores[place % len(cores)]})
 
     def send(self, index: int, message: Any) -> None:
         with suppress(OSError):  # the next `receive` says why the child has gone
@@ -106,8 +131,10 @@ class Children:
             if ready:
                 return [(i, self._read(i)) for i, line in enumerate(self._connections) if line in ready]
 
-    def raise_failure(self) -> None:
-        """If a child has died, raise its error. Messages that it sent first are dropped."""
+    def raise_failure(self, patience: float = 0.0) -> None:
+        """If a child has died, or does within `patience`, raise its error. Its other messages are dropped."""
+        if patience:
+            wait([process.sentinel for process in self._processes], patience)
         for index, process in enumerate(self._processes):
             while _has_ended(process):
                 self._read(index)
@@ -116,6 +143,8 @@ class Children:
         """Closing a line ends a child that waits on it. One that does not end in time is killed."""
         for connection in self._connections:
             connection.close()
+        if self._own_cores is not None:
+            os.sched_setaffinity(0, self._own_cores)
         deadline = time.monotonic() + grace
         for process in self._processes:
             with suppress(ValueError):  # TorchRL has closed it already
@@ -132,18 +161,21 @@ class Children:
             with suppress(ValueError):
                 self._processes[index].join(2)
                 code = self._processes[index].exitcode
-            raise WorkerFailed(f"{self._role} {index} died with exit code {code}.") from None
+            raise WorkerFailed(f"{self._names[index]} died with exit code {code}.") from None
         if isinstance(message, _Failure):
-            raise WorkerFailed(f"{self._role} {index} failed:\n{message.traceback}")
+            raise WorkerFailed(f"{self._names[index]} failed:\n{message.traceback}")
         return message
 
     def _require_progress(self) -> None:
         for index, beat in enumerate(self._beats[:]):
             if time.monotonic() - beat > self._timeout:
-                raise WorkerFailed(
-                    f"{self._role} {index} has hung: no env step in {self._timeout:g} s. "
-                    "If the env is only slow, raise --env-timeout."
-                )
+                raise WorkerFailed.hung(self._names[index], self._timeout)
+
+
+def _serve(target: Callable[..., None], link: Link, *arguments: Any) -> None:
+    link.attach()
+    with link.reporting_errors():
+        target(link, *arguments)
 
 
 def _has_ended(process: Any) -> bool:

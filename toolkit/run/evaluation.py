@@ -30,7 +30,7 @@ def play_episodes(
             group = seeds[start : start + envs.size]
             if start:
                 envs.reset(dict(enumerate(group)))
-            episodes += _play_one_each(Acting(model), envs, len(group), limit, generator)
+            episodes += _play_one_each(Acting(model, envs.size), envs, len(group), limit, generator)
     finally:
         envs.close()
     return _summarize(episodes)
@@ -45,7 +45,7 @@ def _play_one_each(
         noise = (
             None if generator is None else acting.scale_noise(draw_noise(envs.spaces, generator, envs.size))
         )
-        step = envs.step(acting.act(envs.observations, noise)[0], playing, reset=False)
+        step = envs.step(acting.act(envs.observations, noise)["action"], playing, reset=False)
         ended = np.flatnonzero(step.terminated | step.truncated).tolist()
         episodes.update(zip(ended, envs.take_episodes(), strict=True))
         playing = [row for row in playing if row not in episodes]

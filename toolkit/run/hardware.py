@@ -31,8 +31,7 @@ def pick_device(name: str) -> torch.device:
 
 def require_memory(spaces: Spaces, frames: int) -> None:
     """Refuse a batch that cannot fit, before the system kills the run for it."""
-    frame_bytes = 2 * sum(array.nbytes for array in spaces.empty_observations().values()) + 64
-    needed, total = _COPIES_OF_A_BATCH * frames * frame_bytes, psutil.virtual_memory().total
+    needed, total = _COPIES_OF_A_BATCH * frames * spaces.frame_bytes, psutil.virtual_memory().total
     if needed > total:
         raise InputError(
             f"Batches of {frames:,} frames need about {needed / 2**30:,.1f} GiB, and this machine has "

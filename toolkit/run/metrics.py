@@ -14,8 +14,7 @@ Row = dict[str, float]
 
 
 class Metrics:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self) -> None:
         self._pending: dict[str, list[float]] = {}
         self._episodes = 0
         self.running_return: float | None = None
@@ -36,24 +35,13 @@ class Metrics:
             previous = mean if self.running_return is None else self.running_return
             self.running_return = 0.95 * previous + 0.05 * mean
 
-    def write_row(self, **counters: float) -> Row:
-        """Append the means of all that was added since the last row, if anything was."""
-        if not self._pending:
-            return {}
-        row = counters | {"episodes": self._episodes}
-        row |= {name: float(f"{total / count:.7g}") for name, (total, count) in self._pending.items()}
+    def take_means(self) -> Row:
+        """The means of all that was added since the last call."""
+        means = {name: total / count for name, (total, count) in self._pending.items()}
         if self.running_return is not None:
-            row["running_return"] = float(f"{self.running_return:.7g}")
+            means["running_return"] = self.running_return
         self._pending = {}
-        with open(self._path, "a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
-        return row
-
-    def rewind(self, frames: int) -> None:
-        """Drop the rows after `frames`, which the resumed run will write again, and any torn row."""
-        rows = [row for row in read_rows(self._path) if row["frames"] <= frames]
-        with replacing(self._path) as file:
-            file.writelines(json.dumps(row).encode() + b"\n" for row in rows)
+        return {"episodes": self._episodes} | {name: float(f"{mean:.7g}") for name, mean in means.items()}
 
     def state_dict(self) -> dict[str, Any]:
         pending = copy.deepcopy(self._pending)
@@ -62,6 +50,18 @@ class Metrics:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._pending, self._episodes = state["pending"], state["episodes"]
         self.running_return = state["running_return"]
+
+
+def append_row(path: Path, row: Row) -> None:
+    with open(path, "a", encoding="utf-8") as file:
+        file.write(json.dumps(row) + "\n")
+
+
+def rewind_rows(path: Path, frames: int) -> None:
+    """Drop the rows after `frames`, which the resumed run will write again, and any torn row."""
+    rows = [row for row in read_rows(path) if row["frames"] <= frames]
+    with replacing(path) as file:
+        file.writelines(json.dumps(row).encode() + b"\n" for row in rows)
 
 
 def read_rows(path: Path) -> list[Row]:

@@ -18,4 +18,9 @@ def main(
     """Parse the flags, train, and print the result. Exits with the toolkit's statuses."""
     with exit_status():
         arguments = sys.argv[1:] if arguments is None else arguments
-        print(train(parse_flags(config_class, arguments, program or os.path.basename(sys.argv[0]))))
+        report(train(parse_flags(config_class, arguments, program or os.path.basename(sys.argv[0]))))
+
+
+def report(result: Result) -> None:
+    if os.environ.get("RANK", "0") == "0":  # under torchrun, every rank gets here
+        print(result)

@@ -1,6 +1,7 @@
 """Everything that a checkpoint holds, gathered from and restored to the live objects."""
 
 import dataclasses
+import time
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from toolkit.config import RunConfig
 from toolkit.config.base import stored_settings
 from toolkit.config.fields import flag, settings_of
 from toolkit.errors import InputError
+from toolkit.models import ActorCritic
 from toolkit.run.checkpoint import Checkpoint, snapshot
+from toolkit.run.metrics import Metrics
 
 
 @dataclasses.dataclass
@@ -21,8 +24,12 @@ class Counters:
 
 
 class RunState:
-    def __init__(self, config: RunConfig, recipe: str) -> None:
-        self._config, self._recipe = config, recipe
+    model: ActorCritic
+
+    def __init__(self, config: RunConfig) -> None:
+        self._config, self._recipe = config, config.recipe
+        self._clock_zero = time.perf_counter()
+        self.metrics = Metrics()
         self.settings = stored_settings(config)
         self.counters = Counters()
         self.tracked: dict[str, Any] = {}
@@ -43,10 +50,15 @@ class RunState:
         self.counters = Counters(
             **{field.name: checkpoint[field.name] for field in dataclasses.fields(Counters)}
         )
+        self._clock_zero -= self.counters.wall_s
         self._stored = checkpoint
 
-    def restore(self) -> None:
-        """Load the checkpoint, if there is one, into the tracked objects."""
+    def wall_s(self) -> float:
+        return time.perf_counter() - self._clock_zero
+
+    def track(self, parts: dict[str, Any]) -> None:
+        """Take charge of `parts`, and load the checkpoint into them if there is one."""
+        self.tracked, self.model = parts | {"metrics": self.metrics}, parts["model"]
         stored, self._stored = self._stored, None
         if stored is None:
             return
@@ -57,17 +69,25 @@ class RunState:
         for name, part in self.tracked.items():
             if name in states:
                 part.load_state_dict(states[name])
-        if stored["generator"] is not None:
-            torch.set_rng_state(stored["generator"])
+        torch.set_rng_state(stored["generator"])
 
     def capture(self) -> Checkpoint:
-        states = snapshot({name: part.state_dict() for name, part in self.tracked.items()})
+        """A copy of the state, less the parts that are too `bulky` to copy often."""
+        self.counters.wall_s = round(self.wall_s(), 3)
+        states = snapshot(self._states(bulky=False))
         return dataclasses.asdict(self.counters) | {
             "recipe": self._recipe,
             "config": self.settings,
-            "model": self.tracked["model"].describe(),
+            "model": self.model.describe(),
             "model_state_dict": states.pop("model"),
             "optimizer_state_dict": states.pop("learner"),
             "tracked": states,
             "generator": torch.get_rng_state(),
         }
+
+    def with_bulky(self, checkpoint: Checkpoint) -> Checkpoint:
+        return checkpoint | {"tracked": checkpoint["tracked"] | self._states(bulky=True)}
+
+    def _states(self, bulky: bool) -> dict[str, Any]:
+        parts = self.tracked.items()
+        return {name: part.state_dict() for name, part in parts if getattr(part, "bulky", False) == bulky}

@@ -1,0 +1,86 @@
+"""Actor-critic with replay: a collector thread and a learner thread share one device.
+
+python recipes/threaded_ac.py --env toolkit/Catch-v0
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tensordict import TensorDict
+from torchrl.objectives import A2CLoss
+from torchrl.objectives.value.functional import vtrace_advantage_estimate
+
+from toolkit.collect import replay_collector
+from toolkit.config import Env, RunConfig, setting
+from toolkit.learn import Learner, ReplayMemory, add_values, explained_variance
+from toolkit.run import Result, Run, main
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(RunConfig):
+    recipe = "threaded_ac"
+
+    env: Env = "toolkit/Catch-v0"
+    envs: int = 16
+    steps: int = 16
+    lr: float = 1e-3
+    entropy: float = 0.01
+    log_every: int = 2_000
+    collector: Literal["thread", "inline"] = setting(
+        "thread", "inline does the same work in one thread, for debugging.", changeable=True
+    )
+    replay_size: int = setting(20_000, "Frames that the replay memory holds.", least=1)
+    replay_ratio: float = setting(2.0, "Frames trained on for each frame collected.", above=0)
+    minibatch: int = setting(256, "Frames in one update, drawn as runs of --steps.", least=1)
+    value_weight: float = setting(0.5, "Weight of the critic's squared error.", above=0)
+
+
+def add_vtrace(batch: TensorDict, gamma: float) -> TensorDict:
+    """Advantages and value targets for the present policy, from actions that older ones took."""
+    # TorchRL's `VTrace` module would score a freshly drawn action, not the stored one.
+    batch["advantage"], batch["value_target"] = vtrace_advantage_estimate(
+        gamma,
+        log_pi=batch["current_log_prob"].unsqueeze(-1),
+        log_mu=batch["action_log_prob"].unsqueeze(-1),
+        state_value=batch["state_value"],
+        next_state_value=batch["next", "state_value"],
+        reward=batch["next", "reward"],
+        done=batch["next", "done"],
+        terminated=batch["next", "terminated"],
+    )
+    return batch
+
+
+def train(config: Config) -> Result:
+    with Run(config) as run:
+        model = run.make_model()
+        loss = A2CLoss(
+            model.actor,
+            model.critic,
+            entropy_coeff=config.entropy,
+            critic_coeff=config.value_weight,
+            loss_critic_type="l2",
+            functional=False,
+        )
+        rows = max(1, config.minibatch // config.steps)
+        updates_per_batch = config.replay_ratio * config.envs / rows
+        updates = int(updates_per_batch * config.frames / (config.envs * config.steps))
+        learner = Learner(model, loss, config, updates=updates)
+        replay = ReplayMemory(model, config.replay_size, config.steps)
+        collector = replay_collector(run.env, model, config, replay.extend, config.collector == "thread")
+        run.track(model=model, learner=learner, replay=replay)
+
+        # The collector plays the next batch meanwhile, and then waits, which holds the replay ratio.
+        for _ in run.batches(collector):
+            run.log(lr=learner.schedule(run.progress), replay_frames=replay.frames)
+            for _ in range(int(updates_per_batch * run.epochs), int(updates_per_batch * (run.epochs + 1))):
+                sample = add_vtrace(add_values(model, replay.sample(rows).to(run.device)), config.gamma)
+                ratio = (sample["current_log_prob"] - sample["action_log_prob"]).exp()
+                run.log(learner.step(sample), explained_variance=explained_variance(sample))
+                run.log(importance_weight=ratio.clamp(max=1).mean())
+            collector.update_weights()
+    return run.result
+
+
+if __name__ == "__main__":
+    main(Config, train)

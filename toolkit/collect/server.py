@@ -1,0 +1,130 @@
+"""Env workers that hold no network, and one process that answers them all in batches.
+
+TorchRL's `InferenceServer` runs in a thread, and passes TensorDicts through queues. Here a request is one
+group's observations in shared memory and a short message, and the learner's own thread answers.
+"""
+
+import time
+from collections import deque
+
+import cloudpickle
+import numpy as np
+import torch
+
+from toolkit import forkserver
+from toolkit.collect.protocol import Collected
+from toolkit.collect.rollout import Assignment, Recorder, as_batch
+from toolkit.envs.batch import Episode
+from toolkit.models import ActorCritic
+from toolkit.models.acting import Acting
+from toolkit.models.distribution import draw_noise
+from toolkit.parallel.processes import Children, Link
+from toolkit.seeds import Stream
+from toolkit.spaces import Arrays
+
+Shared = dict[str, torch.Tensor]
+
+
+class ServerCollector:
+    """A batch is the first `envs` whole rows to arrive, each `steps` consecutive steps of one env.
+
+    So a fast worker gives more rows than a slow one, and never waits for it.
+    """
+
+    def __init__(self, assignment: Assignment, model: ActorCritic, children: Children) -> None:
+        forkserver.start()
+        self._assignment, self._model, self._children = assignment, model, children
+        self._size = len(assignment.indices)
+        self._rows: deque[dict] = deque()
+        self._version = 0
+
+    def start(self, frames: int) -> None:
+        assignment, spaces = self._assignment.after(frames), self._model.spaces
+        self._acting = Acting(self._model, self._size)
+        self._states = self._acting.state.copy()
+        self._generator = np.random.default_rng(assignment.seeds(Stream.ACTIONS))
+        answers = {
+            "action": np.zeros((self._size, spaces.action_width), spaces.action_dtype),
+            "action_log_prob": np.zeros(self._size, np.float32),
+            "policy_version": np.zeros(self._size, np.int64),
+        }
+        if self._states.size:
+            answers |= {"core_state": self._states, "next_core_state": self._states}
+        requests = spaces.empty_observations(self._size) | {"is_init": np.zeros(self._size, bool)}
+        shared = _share(requests), _share(answers)
+        self._requests, self._answers = ({k: v.numpy() for k, v in part.items()} for part in shared)
+        shares = assignment.split(len(self._children.links))
+        self._groups = [np.array(share.indices) - assignment.indices.start for share in shares]
+        jobs = zip(shares, self._groups, strict=True)
+        self._children.start(_play, [(cloudpickle.dumps(share), group, *shared) for share, group in jobs])
+
+    def collect(self) -> Collected:
+        episodes: list[Episode] = []
+        sizes: list[int] = []
+        waits: list[float] = []
+        began = time.monotonic()
+        while len(self._rows) < self._size:
+            asking = []
+            for worker, (asked_at, finished) in self._children.receive():
+                asking.append((worker, asked_at))
+                if finished:
+                    columns, ended = finished
+                    count = len(self._groups[worker])
+                    self._rows.extend(
+                        {key: array[row] for key, array in columns.items()} for row in range(count)
+                    )
+                    episodes += ended
+            sizes.append(self._answer([worker for worker, _ in asking]))
+            waits += [time.monotonic() - max(asked_at, began) for _, asked_at in asking]
+        rows = [self._rows.popleft() for _ in range(self._size)]
+        batch = as_batch({key: np.stack([row[key] for row in rows]) for key in rows[0]})
+        metrics = {"policy_lag": self._version - float(batch["policy_version"].double().mean())}
+        if sizes:
+            metrics |= {"server_batch": float(np.mean(sizes)), "server_wait_ms": 1000 * float(np.mean(waits))}
+        return Collected(batch, batch.numel(), episodes, metrics)
+
+    def update_weights(self) -> None:
+        self._version += 1  # the server acts with the learner's own model
+
+    def close(self) -> None:
+        self._children.close()
+
+    def _answer(self, workers: list[int]) -> int:
+        rows, acting = np.concatenate([self._groups[worker] for worker in workers]), self._acting
+        observations = {key: array[rows] for key, array in self._requests.items()}
+        is_init, acting.state = observations.pop("is_init"), self._states[rows]
+        noise = acting.scale_noise(draw_noise(self._model.spaces, self._generator, len(rows)))
+        decision = acting.act(observations, noise, is_init)
+        self._states[rows] = acting.state
+        decision["action_log_prob"] = acting.log_prob(decision.pop("outputs"), decision["action"])
+        for key, array in decision.items():
+            self._answers[key][rows] = array
+        self._answers["policy_version"][rows] = self._version
+        for worker in workers:
+            self._children.send(worker, None)
+        return len(rows)
+
+
+def _share(arrays: Arrays) -> Shared:
+    return {key: torch.tensor(array).share_memory_() for key, array in arrays.items()}
+
+
+def _play(link: Link, job: bytes, group: np.ndarray, shared_requests: Shared, shared_answers: Shared) -> None:
+    assignment = cloudpickle.loads(job)
+    requests, answers = (
+        {k: v.numpy() for k, v in part.items()} for part in (shared_requests, shared_answers)
+    )
+    envs = assignment.make_envs()
+    recorder, finished = Recorder(envs, assignment), None
+    try:
+        while True:
+            for _ in range(assignment.steps):
+                for key, array in (envs.observations | {"is_init": envs.is_init}).items():
+                    requests[key][group] = array
+                link.send((time.monotonic(), finished))
+                finished = None
+                link.receive()
+                recorder.step({key: array[group] for key, array in answers.items()})
+            finished = (recorder.take(), envs.take_episodes())
+    finally:
+        envs.close()

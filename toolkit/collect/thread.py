@@ -1,0 +1,104 @@
+"""A collector thread beside the learner."""
+
+import copy
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+import torch
+from tensordict import TensorDict
+
+from toolkit.collect.protocol import Collected
+from toolkit.collect.rollout import Assignment, Rollout
+from toolkit.models import ActorCritic
+from toolkit.parallel.processes import WorkerFailed
+from toolkit.parallel.weights import WeightVersions
+
+
+class _Closed(Exception):
+    pass
+
+
+class ThreadCollector:
+    """Plays one batch ahead of the learner, and hands each to `store` from its own thread.
+
+    It acts with a copy of the model, which takes a whole version of the weights between batches. It begins a
+    batch only when the learner has taken the one before, so each blocks when it gets ahead.
+    """
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        model: ActorCritic,
+        store: Callable[[TensorDict], object],
+        timeout: float,
+    ) -> None:
+        self._assignment, self._model, self._store, self._timeout = assignment, model, store, timeout
+        self._weights, self._weights_lock = WeightVersions(model, slots=1), threading.Lock()
+        self._version = 0
+        self._turns = threading.Semaphore(1)
+        self._results: queue.SimpleQueue[Collected | BaseException] = queue.SimpleQueue()
+        self._closed = False
+        self._thread: threading.Thread | None = None
+
+    def start(self, frames: int) -> None:
+        self._weights.write(self._model, 0)
+        arguments = (self._assignment.after(frames), copy.deepcopy(self._model))
+        if self._model.device.type == "cuda":
+            torch.cuda.synchronize(self._model.device)  # the copy was made on the learner's stream
+        self._thread = threading.Thread(target=self._work, args=arguments, name="collector", daemon=True)
+        self._thread.start()
+
+    def collect(self) -> Collected:
+        self._beat()
+        while True:
+            try:
+                result = self._results.get(timeout=min(1.0, self._timeout))
+                break
+            except queue.Empty:
+                if time.monotonic() - self._last_beat > self._timeout:
+                    raise WorkerFailed.hung("The collector thread", self._timeout) from None
+        if isinstance(result, BaseException):
+            raise result
+        self._turns.release()
+        return result._replace(
+            metrics={"policy_lag": self._version - int(result.batch["policy_version"][0, 0])}
+        )
+
+    def update_weights(self) -> None:
+        with self._weights_lock:
+            self._version += 1
+            self._weights.write(self._model, self._version)
+
+    def close(self) -> None:
+        self._closed = True
+        self._turns.release()
+        if self._thread is not None:
+            self._thread.join(2)  # a hung env cannot be ended, and the thread is a daemon for that case
+
+    def _beat(self) -> None:
+        if self._closed:
+            raise _Closed
+        self._last_beat = time.monotonic()
+
+    def _work(self, assignment: Assignment, model: ActorCritic) -> None:
+        envs = None
+        try:
+            if model.device.type == "cuda":
+                # Weights and batches cross between the threads on the CPU, so the streams need no events.
+                torch.cuda.set_stream(torch.cuda.Stream(model.device))
+            envs = assignment.make_envs()
+            rollout = Rollout(envs, assignment, model)
+            while self._turns.acquire() and not self._closed:
+                with self._weights_lock:
+                    version = self._version
+                    self._weights.read(model, version)
+                batch = rollout.play(version, self._beat)
+                self._store(batch)
+                self._results.put(Collected(batch, batch.numel(), envs.take_episodes(), {}))
+        except BaseException as error:
+            self._results.put(error)
+        finally:
+            if envs is not None:
+                envs.close()

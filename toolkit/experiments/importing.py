@@ -1,0 +1,121 @@
+"""Turning checkpoints that other programs wrote into runs."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+
+from toolkit.config import RunConfig
+from toolkit.errors import InputError
+from toolkit.learn.optimizer import FlatOptimizer
+from toolkit.models import ActorCritic
+from toolkit.recipes import ppo
+from toolkit.run.checkpoint import load_tensors
+from toolkit.run.folder import RunFolder
+from toolkit.run.state import RunState
+from toolkit.spaces import Spaces
+
+
+class _Layout(NamedTuple):
+    name: str
+    shapes: dict[str, tuple[int, ...]]
+    convert: Callable[[Any], RunState]
+
+
+def import_checkpoint(file: str | Path, out: str | Path) -> Path:
+    """Make a run in `out` from a file in one of the layouts that docs/importing.md lists."""
+    if not Path(file).is_file():
+        raise InputError(f"There is no file {file}.")
+    data = load_tensors(Path(file))
+    weights = data.get("model_state_dict", data) if isinstance(data, Mapping) else data
+    found = {}
+    if isinstance(weights, Mapping):
+        found = {str(key): tuple(getattr(value, "shape", ())) for key, value in weights.items()}
+    layout = next((layout for layout in _LAYOUTS if layout.shapes == found), None)
+    if layout is None:
+        supported = "; ".join(f"{layout.name} ({_list(layout.shapes)})" for layout in _LAYOUTS)
+        contents = _list(found) or f"a {type(data).__name__}"
+        raise InputError(f"{file} is not in a known layout. It holds {contents}. Supported: {supported}.")
+    try:
+        checkpoint = layout.convert(data).capture()
+    except (KeyError, IndexError, TypeError, ValueError, RuntimeError, FloatingPointError) as error:
+        raise InputError(
+            f"{file} has the weights of {layout.name}, but the rest does not fit: {error!r}."
+        ) from None
+    folder = RunFolder(out)
+    folder.start_from(checkpoint)
+    folder.write_summary({"status": "imported", "frames": 0, "wall_s": 0.0, "epochs": checkpoint["epochs"]})
+    return folder.path
+
+
+def _list(shapes: Mapping[str, tuple[int, ...]], most: int = 14) -> str:
+    entries = [f"{key} {list(shape)}" for key, shape in shapes.items()]
+    return ", ".join(entries[:most] + ["..."] * (len(entries) > most))
+
+
+def _linear_shapes(layers: Mapping[str, tuple[int, int]]) -> dict[str, tuple[int, ...]]:
+    return {
+        f"{name}.{part}": shape if part == "weight" else shape[:1]
+        for name, shape in layers.items()
+        for part in ("weight", "bias")
+    }
+
+
+def _new_state(config: RunConfig, spaces: Spaces) -> RunState:
+    model, state = ActorCritic.from_config(spaces, config), RunState(config)
+    state.track(
+        {
+            "model": model,
+            "learner": FlatOptimizer(list(model.parameters()), model.critic_parameters(), config),
+        }
+    )
+    return state
+
+
+def _from_walker(data: Any) -> RunState:
+    weights, optimizer = data["model_state_dict"], data["optimizer_state_dict"]
+    [group] = optimizer["param_groups"]
+    # How it was built and trained, which the file does not say.
+    network = {"hidden": (192, 192), "activation": "leaky-relu", "normalize": False}
+    gaussian = {"squash_mean": True, "shared_std": True, "log_std_scale": 0.05}
+    training = {
+        "reward_scale": 0.01,
+        "gamma": 0.95,
+        "clip": 0.15,
+        "epochs": 10,
+        "minibatch": 32,
+        "burn_in": 10,
+    }
+    batches = {"env": "BipedalWalker-v3", "preset": "none", "collector": "server", "envs": 16, "steps": 625}
+    rmsprop = {"lr": group["lr"], "rmsprop_alpha": group["alpha"], "optimizer_eps": group["eps"]}
+    config = ppo.Config(
+        **network, **gaussian, **training, **batches, **rmsprop, optimizer="rmsprop", max_grad_norm=0
+    )
+    state = _new_state(config, Spaces(Box(-np.inf, np.inf, (24,)), Box(-1, 1, (4,))))
+
+    def renamed(key: str) -> str:
+        return "log_std" if key == "logstd" else "network." + key.replace("mean.", "actor.")
+
+    state.model.load_state_dict({renamed(key): value for key, value in weights.items()})
+    # The state is keyed by memory address, and `params` lists those in the order of the weights.
+    addresses = dict(zip(map(renamed, weights), group["params"], strict=True))
+    order = [addresses[name] for name, _ in state.model.named_parameters()]
+    for address, parameter in zip(order, state.model.parameters(), strict=True):
+        if torch.as_tensor(optimizer["state"][address]["square_avg"]).shape != parameter.shape:
+            raise ValueError("the optimiser's state is not in the order of the weights")
+    state.tracked["learner"].load_state_dict(
+        {"state": optimizer["state"], "param_groups": [{"params": order}]}
+    )
+    state.counters.epochs = int(data["epochs"])
+    return state
+
+
+_WALKER_LAYERS = {
+    f"{tower}.{index}": shape
+    for tower, outputs in (("mean", 4), ("critic", 1))
+    for index, shape in ((0, (192, 24)), (2, (192, 192)), (4, (outputs, 192)))
+}
+_LAYOUTS = [_Layout("walker.pt", {"logstd": (1,)} | _linear_shapes(_WALKER_LAYERS), _from_walker)]

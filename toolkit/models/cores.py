@@ -1,0 +1,50 @@
+"""The recurrent core."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+
+class Core(nn.Module):
+    """A GRU or LSTM whose state is one flat row for each env, and is zero at an episode's start.
+
+    TorchRL's modules choose between a step and a sequence by a process-wide mode, which a collector thread
+    beside a learner cannot share, and they pad every episode to the full length.
+    """
+
+    def __init__(self, kind: str, inputs: int, size: int, layers: int) -> None:
+        super().__init__()
+        self.rnn: nn.RNNBase = {"gru": nn.GRU, "lstm": nn.LSTM}[kind](inputs, size, layers)
+        self._shape = (2 if kind == "lstm" else 1, layers, size)
+        self.state_size = self._shape[0] * layers * size
+        for name, parameter in self.rnn.named_parameters():
+            if "bias" in name:
+                nn.init.zeros_(parameter)
+            else:  # torch's default shrinks the signal at every layer
+                for gate in parameter.data.split(size):
+                    nn.init.orthogonal_(gate)
+
+    def step(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, hidden = self.rnn(inputs.unsqueeze(0), self._hidden(state))
+        parts = torch.stack(hidden) if isinstance(hidden, tuple) else hidden.unsqueeze(0)
+        return outputs.squeeze(0), parts.permute(2, 0, 1, 3).flatten(1)
+
+    def forward(self, inputs: Tensor, state: Tensor, is_init: Tensor) -> Tensor:
+        """Run (rows, steps) of inputs from each row's first `state`, as one packed call over its episodes."""
+        rows, steps = is_init.shape
+        is_init = is_init.cpu()
+        starts = (is_init | (torch.arange(steps) == 0)).flatten().nonzero().squeeze(1)
+        lengths = torch.diff(starts, append=torch.tensor([rows * steps]))
+        lengths, order = lengths.sort(descending=True, stable=True)
+        starts, offsets = starts[order], torch.arange(int(lengths[0])).unsqueeze(1)
+        within = offsets < lengths
+        positions = (starts + offsets)[within].to(inputs.device)
+        carried = ~is_init.flatten()[starts].unsqueeze(1)
+        first = state[(starts // steps).to(state.device)] * carried.to(state.device)
+        packed = PackedSequence(inputs.flatten(0, 1)[positions], within.sum(1))
+        outputs = self.rnn(packed, self._hidden(first))[0].data
+        return outputs[positions.argsort()].unflatten(0, (rows, steps))
+
+    def _hidden(self, state: Tensor) -> Tensor | tuple[Tensor, ...]:
+        parts = state.unflatten(1, self._shape).permute(1, 2, 0, 3).contiguous().unbind()
+        return parts if len(parts) == 2 else parts[0]

@@ -1,0 +1,109 @@
+"""Starting or joining the ranks of a run."""
+
+import datetime
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import distributed
+
+from toolkit import forkserver
+from toolkit.errors import InputError
+from toolkit.parallel.processes import Children, Link
+from toolkit.parallel.ranks import Ranks
+
+# Set in a process that rank 0 started: its place, the file where the ranks meet, and its line to rank 0.
+_membership: tuple[Ranks, str, Link] | None = None
+
+
+class Group:
+    """Rank 0 starts the others, and each runs `train(config)`. Under torchrun they run already."""
+
+    def __init__(self, size: int, timeout: float) -> None:
+        self._timeout = timeout
+        self._under_torchrun = _membership is None and "TORCHELASTIC_RUN_ID" in os.environ
+        self.is_started_by_rank_0 = _membership is not None
+        self._others: Children | None = None
+        self._cleanup = ExitStack()
+        self.ranks = _membership[0] if _membership else Ranks(0, size)
+        self._local_rank = self.ranks.rank
+        if self._under_torchrun:
+            self.ranks = Ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+            self._local_rank = int(os.environ["LOCAL_RANK"])
+        elif self.ranks.rank == 0 and size > 1:
+            forkserver.start()
+
+    def own_device(self, first: torch.device, asked: str) -> torch.device:
+        """One GPU for each rank, counting from `first`. With too few, `auto` means the CPU for all."""
+        if first.type != "cuda":
+            return first
+        needed = int(os.environ["LOCAL_WORLD_SIZE"]) if self._under_torchrun else self.ranks.size
+        if first.index + needed <= torch.cuda.device_count():
+            return torch.device("cuda", first.index + self._local_rank)
+        if asked == "auto":
+            return torch.device("cpu")
+        raise InputError(
+            f"{needed} ranks need a GPU each, from {first} on. Lower --ranks, or use --device cpu."
+        )
+
+    def join(self, train: Callable[[Any], Any] | None, config: Any, device: torch.device) -> None:
+        if self.ranks.size == 1:
+            return
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        address = "env://"
+        if not self._under_torchrun:
+            if _membership:
+                _, address, link = _membership
+                link.send("ready")  # until now rank 0 watches for errors; from here it only waits
+            else:
+                address = self._start_others(train, config)
+            if "GLOO_SOCKET_IFNAME" not in os.environ:  # ranks on one machine need no open port
+                os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+                self._cleanup.callback(os.environ.pop, "GLOO_SOCKET_IFNAME")
+        self._cleanup.callback(setattr, sys, "excepthook", sys.excepthook)  # torch wraps it for good
+        distributed.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            address,
+            datetime.timedelta(seconds=self._timeout),
+            self.ranks.size,
+            self.ranks.rank,
+        )
+        self._cleanup.callback(distributed.destroy_process_group)
+
+    def raise_failure(self) -> None:
+        """A broken collective says only that a peer has gone. Raise that peer's own error, if it has one."""
+        if self._others is not None:
+            self._others.raise_failure(patience=2.0)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _start_others(self, train: Callable[[Any], Any] | None, config: Any) -> str:
+        if train is None:
+            raise TypeError("Several ranks need the function to run: Run(config, train).")
+        address = f"file://{self._cleanup.enter_context(tempfile.TemporaryDirectory())}/ranks"
+        others = self._others = Children(self.ranks.size - 1, self._timeout, role="Rank", first=1)
+        self._cleanup.callback(others.close)
+        job = cloudpickle.dumps((train, config))
+        others.start(
+            _run_rank, [(job, Ranks(rank, self.ranks.size), address) for rank in range(1, self.ranks.size)]
+        )
+        waiting = self.ranks.size - 1
+        while waiting:
+            waiting -= len(others.receive())
+        return address
+
+
+def _run_rank(link: Link, job: bytes, ranks: Ranks, address: str) -> None:
+    global _membership
+    _membership = (ranks, address, link)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # rank 0 saves first, and then ends the others
+    train, config = cloudpickle.loads(job)
+    train(config)

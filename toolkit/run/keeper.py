@@ -1,0 +1,136 @@
+"""The duties of the one rank that writes a run: log, evaluate and save."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from toolkit.config import RunConfig
+from toolkit.envs import EnvSource
+from toolkit.errors import notice
+from toolkit.run.checkpoint import Checkpoint, write_checkpoint
+from toolkit.run.curves import draw_curves
+from toolkit.run.evaluation import play_episodes
+from toolkit.run.folder import RunFolder
+from toolkit.run.hardware import describe_machine
+from toolkit.run.metrics import append_row, read_rows, rewind_rows
+from toolkit.run.progress import Progress
+from toolkit.run.signals import Signals
+from toolkit.run.state import RunState
+
+# A failure in the middle of an update falls back to a copy of the state that is about this old at most.
+_SECONDS_BETWEEN_COPIES = 1.0
+
+
+class Keeper:
+    def __init__(
+        self, config: RunConfig, folder: RunFolder, state: RunState, env: EnvSource, signals: Signals
+    ) -> None:
+        self._config, self._folder, self._state, self._env, self._signals = (
+            config,
+            folder,
+            state,
+            env,
+            signals,
+        )
+        self._device: torch.device = state.model.device
+        self._evaluation: tuple[int, dict[str, Any]] | None = None
+        frames = state.counters.frames
+        folder.write_config(state.settings)
+        rewind_rows(folder.metrics, frames)
+        self._copy_state()
+        self._write_summary("running", self._last_good)
+        preset = "" if config.preset == "none" else f" with preset {config.preset}"
+        start = f"Resuming at {frames:,} frames:" if frames else "Training"
+        notice(f"{start} {config.recipe} on {env.name}{preset}, on {self._device}, in {folder.path}")
+        self._last_row = (frames, state.wall_s())
+        self._progress = Progress(frames, config.frames)
+
+    def after_batch(self, frames_before: int, is_last: bool) -> None:
+        config = self._config
+
+        def is_due(every: int) -> bool:
+            return every > 0 and self._state.counters.frames // every > frames_before // every
+
+        evaluates = is_last or is_due(config.eval_every)
+        try:
+            if evaluates:
+                self._evaluate()
+        finally:
+            if evaluates or not config.log_every or is_due(config.log_every):
+                self._write_row()
+        if is_due(config.save_every):
+            self._save(self._copy_state())
+        elif time.perf_counter() - self._copied_at > _SECONDS_BETWEEN_COPIES:
+            self._copy_state()
+
+    def finish(self, status: str) -> dict[str, Any]:
+        """Save for the last time, and return the final evaluation."""
+        self._progress.close()
+        evaluation = self._evaluate()
+        self._save(self._copy_state())
+        self._write_summary(status, self._last_good, evaluation=evaluation)
+        self._draw()
+        return evaluation
+
+    def abandon(self, error: BaseException | None, state_is_whole: bool) -> None:
+        """Save the last good state after a failure, or after a signal if there is no `error`."""
+        self._progress.close()
+        if state_is_whole:
+            with suppress(FloatingPointError):  # then the earlier copy stands
+                self._copy_state()
+        cause = {"error": f"{type(error).__name__}: {error}"} if error else {}
+        try:
+            self._save(self._last_good)
+            self._write_summary("failed" if error else "interrupted", self._last_good, **cause)
+            notice(
+                f"Saved at {self._last_good['frames']:,} frames in {self._folder.path}. It can be resumed."
+            )
+            self._draw()
+        except (OSError, RuntimeError) as save_error:
+            notice(f"warning: the last save failed ({save_error}). Earlier checkpoints are intact.")
+
+    def _evaluate(self) -> dict[str, Any]:
+        config, state, counters = self._config, self._state, self._state.counters
+        if self._evaluation is None or self._evaluation[0] != counters.frames:
+            with self._signals.interruptible():
+                scores = play_episodes(
+                    state.model, self._env, config.eval_episodes, config.seed, sample=False
+                )
+            self._evaluation = (counters.frames, scores)
+            names = sorted(scores.keys() - {"returns", "episodes"})
+            state.metrics.add({f"eval_{name.removesuffix('_mean')}": scores[name] for name in names})
+            if counters.best_return is None or scores["return_mean"] >= counters.best_return:
+                counters.best_return = scores["return_mean"]
+                write_checkpoint(self._folder.best, state.capture())
+        return self._evaluation[1]
+
+    def _write_row(self) -> None:
+        state, (frames_then, then) = self._state, self._last_row
+        frames, now = self._last_row = (state.counters.frames, state.wall_s())
+        state.metrics.add({"fps": (frames - frames_then) / (now - then)})
+        row = {"frames": frames, "wall_s": round(now, 4), "epochs": state.counters.epochs}
+        row |= state.metrics.take_means()
+        append_row(self._folder.metrics, row)
+        self._progress.update(frames, row)
+
+    def _copy_state(self) -> Checkpoint:
+        self._last_good: Checkpoint = self._state.capture()
+        self._copied_at = time.perf_counter()
+        return self._last_good
+
+    def _save(self, checkpoint: Checkpoint) -> None:
+        self._folder.save(self._state.with_bulky(checkpoint))
+
+    def _write_summary(self, status: str, checkpoint: Checkpoint, **details: Any) -> None:
+        summary: dict[str, Any] = {"status": status, "evaluation": None}
+        summary |= {
+            name: checkpoint[name] for name in ("frames", "wall_s", "epochs", "recipe", "best_return")
+        }
+        summary["compiled"] = getattr(self._state.tracked["learner"], "compiled", False)
+        self._folder.write_summary(summary | details | describe_machine(self._device))
+
+    def _draw(self) -> None:
+        title = f"{self._config.recipe} on {self._env.name}, seed {self._config.seed}"
+        draw_curves(read_rows(self._folder.metrics), title, self._folder.curves)
