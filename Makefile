@@ -12,7 +12,7 @@ setup: $(READY)
 
 .venv/.ready: pyproject.toml .pins.txt
 	python3 -m venv .venv
-	$(PYTHON) -m pip install --quiet --constraint .pins.txt --editable ".[dev,bench,box2d]"
+	$(PYTHON) -m pip install --quiet --constraint .pins.txt --editable ".[dev,bench,box2d,navigation]"
 	touch $@
 
 demo: $(READY)

@@ -14,6 +14,13 @@ def pytest_runtest_setup(item):
         pytest.skip("there is no GPU")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """Runs the `toolkit` command in this process, in an empty folder. Returns (status, stdout, stderr)."""

@@ -28,7 +28,7 @@ def small_config(**settings):
 
 def make_model(config):
     torch.manual_seed(config.seed)
-    source = EnvSource(config.env, config.env_kwargs, config.max_episode_steps)
+    source = EnvSource.from_settings(vars(config))
     return source, ActorCritic.from_config(source.spaces, config)
 
 

@@ -76,3 +76,17 @@ class Match(gymnasium.Env):
     def step(self, action):
         right = (np.ravel(action)[0] >= 0) == (self.sign > 0)
         return np.float32([self.offset]), float(right), True, False, {"success": bool(right)}
+
+
+class Recall(Match):
+    """Two steps: the sign is shown at the first, and must be given at the second."""
+
+    def reset(self, *, seed=None, options=None):
+        self.waited = False
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        if self.waited:
+            return super().step(action)
+        self.waited = True
+        return np.float32([0]), 0.0, False, False, {}

@@ -94,9 +94,12 @@ class Spaces:
     def from_description(cls, description: dict[str, Any]) -> "Spaces":
         return cls(_rebuild(description["observation"]), _rebuild(description["action"]))
 
-    def fits(self, other: "Spaces") -> bool:
-        """Whether a network built for `other` can act here."""
-        mine, theirs = ([(x.key, x.kind, x.shape) for x in s.leaves] for s in (self, other))
+    def fits(self, other: "Spaces", unread: tuple[str, ...] = ()) -> bool:
+        """Whether a network built for `other`, which does not look at the keys `unread`, can act here."""
+        mine, theirs = (
+            [(x.key, x.kind, x.shape, getattr(x.space, "n", 0)) for x in s.leaves if x.key not in unread]
+            for s in (self, other)
+        )
         return mine == theirs and (self.choices, self.continuous) == (other.choices, other.continuous)
 
 

@@ -76,6 +76,15 @@ def threads(rounds):
     )
 
 
+def a3c_workers(rounds):
+    """Sixteen envs in each worker, so that every update is the same size."""
+    lines = {
+        f"--workers {n}": f"a3c --workers {n} --envs {16 * n} --frames {50_000 * n} --compile off"
+        for n in (1, 2)
+    }
+    compare("Navigation", {name: functools.partial(training, line) for name, line in lines.items()}, rounds)
+
+
 def replay_memory(_):
     import threading
 
@@ -94,10 +103,12 @@ def replay_memory(_):
                 log.read_text().count("\n") if log.exists() else 0, psutil.Process().memory_info().rss
             )
             time.sleep(0.1)
-    print_row("Catch frames (the memory holds 20,000)", "Resident MiB", header=True)
+    print_row("Catch frames (the memory holds 8,000)", "Resident MiB", header=True)
     for row in (2, 12, 25, 38):
         print_row(f"{row * config.log_every:,}", f"{sizes[row] / 2**20:.0f}")
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"server": server, "threads": threads, "replay-memory": replay_memory})
+    run_parts(
+        __doc__, {"server": server, "threads": threads, "a3c": a3c_workers, "replay-memory": replay_memory}
+    )

@@ -122,7 +122,7 @@ def test_a_nan_is_named_with_its_env_and_step(key):
         ("missing.py:make", {}, "no file missing.py"),
         ("tests.tiny_envs:Conter", {}, "Did you mean Counter"),
         ("CartPole-v1", {"gravity": 1}, "gravity.*--env-kwargs"),
-        (dict, {}, "not a gymnasium.Env"),
+        (dict, {}, "not one env with reset and step"),
     ],
 )
 def test_a_bad_env_is_refused(env, kwargs, message):

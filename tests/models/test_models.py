@@ -45,7 +45,7 @@ def test_the_stored_density_is_that_of_the_unclipped_sample():
 def test_moments_equal_those_of_all_the_rows():
     moments, rows = RunningMoments(2), 1000 + torch.randn(50, 2, dtype=torch.float64)
     for part in rows.split([1, 30, 19]):
-        moments.update(part, lambda sums: sums)
+        moments.add(moments.sums(part))
     torch.testing.assert_close(moments.mean, rows.mean(0))
     torch.testing.assert_close(moments.variance, rows.var(0, correction=0))
     assert moments.count == 50

@@ -95,6 +95,10 @@ def test_a_signal_saves_after_the_update_and_the_schedule_goes_on(tmp_path, monk
         pytest.param("ppo --workers 2 --collector server", signal.SIGTERM, marks=pytest.mark.slow),
         pytest.param("reinforce --ranks 2 --stop-at 999", signal.SIGTERM, marks=pytest.mark.slow),
         pytest.param("reinforce --ranks 2 --stop-at 999", signal.SIGKILL, marks=pytest.mark.slow),
+        pytest.param("a3c --env CartPole-v1 --log-every 500", signal.SIGINT, marks=pytest.mark.slow),
+        pytest.param(
+            "a2c --env CartPole-v1 --ranks 2 --collector async", signal.SIGKILL, marks=pytest.mark.slow
+        ),
         pytest.param("threaded_ac --log-every 0", signal.SIGINT, marks=pytest.mark.slow),
     ],
 )

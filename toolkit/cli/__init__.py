@@ -11,6 +11,7 @@ _COMMANDS = {
     "resume": ("training", "RUN [FLAGS]", "Continue a run, to its budget or to a new --frames."),
     "eval": ("evaluating", "RUN [FLAGS]", "Score a run's policy."),
     "import": ("files", "FILE --out RUN", "Turn another program's checkpoint into a run."),
+    "scenes": ("files", "--out DIR", "Generate rooms for the navigation task."),
     "list": ("recipes", "", "Show the recipes and their presets."),
     "copy": ("recipes", "RECIPE [--to FILE]", "Copy a recipe out, to edit it."),
 }

@@ -12,15 +12,20 @@ def parse_command(
     command: str, subject: str, settings: Sequence[Setting], arguments: Sequence[str]
 ) -> tuple[str, dict[str, Any]]:
     """The word after the command, and the flags that were typed, checked."""
-    from toolkit.config.flags import given_flags
-
     has_subject = bool(arguments) and not arguments[0].startswith("-")
     usage = f"toolkit {command} {subject}"
     if not has_subject and not {"-h", "--help"} & set(arguments):
         raise InputError(f"{subject} comes first: {usage} [FLAGS].")
-    given = given_flags(settings, arguments[has_subject:], usage)
+    given = checked_flags(settings, arguments[has_subject:], usage)
+    return arguments[0], given
+
+
+def checked_flags(settings: Sequence[Setting], arguments: Sequence[str], usage: str) -> dict[str, Any]:
+    from toolkit.config.flags import given_flags
+
+    given = given_flags(settings, arguments, usage)
     by_name = {setting.name: setting for setting in settings}
-    return arguments[0], {name: by_name[name].check(value) for name, value in given.items()}
+    return {name: by_name[name].check(value) for name, value in given.items()}
 
 
 def run_settings(*names: str) -> list[Setting]:

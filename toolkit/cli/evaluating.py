@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import toolkit
 from toolkit.cli.arguments import parse_command, run_settings
@@ -16,7 +16,7 @@ _SETTINGS = [
     Setting("json", bool, False, "Print one JSON object."),
     Setting("device", str, "cpu", "auto, cpu, cuda or cuda:N."),
     Setting("trust_code", bool, False, "Import the code that the run names."),
-    *run_settings("env", "env_kwargs", "max_episode_steps"),
+    *run_settings("env", "env_kwargs", "reset_kwargs", "scenes", "targets", "max_episode_steps"),
 ]
 
 
@@ -27,6 +27,20 @@ def eval_command(arguments: Sequence[str]) -> None:
     if as_json:
         return print(json.dumps(scores))
     print("Score: {return_mean:.1f} ± {return_std:.1f} over {episodes} episodes".format(**scores))
+    print(_table(scores))
+
+
+def _table(scores: dict[str, Any]) -> str:
+    """The other means. One named `figure/task` goes in that task's row."""
+    rows: dict[str, dict[str, str]] = {"all": {}}
     for name, value in scores.items():
         if isinstance(value, float) and not name.startswith("return_"):
-            print(f"{name}: {value:.4g}")
+            figure, _, task = name.partition("/")
+            rows.setdefault(task or "all", {})[figure] = f"{value:.4g}"
+    figures = list(dict.fromkeys(figure for row in rows.values() for figure in row))
+    lines = [
+        ["", *figures],
+        *([task, *(row.get(figure, "") for figure in figures)] for task, row in rows.items()),
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

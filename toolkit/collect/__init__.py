@@ -1,12 +1,19 @@
 """Ways to collect batches, behind one small protocol."""
 
-from toolkit.collect.choice import CollectorConfig, episode_collector, make_collector, replay_collector
+from toolkit.collect.choice import (
+    CollectorConfig,
+    WorkerConfig,
+    episode_collector,
+    make_collector,
+    replay_collector,
+)
 from toolkit.collect.protocol import Collected, Collector
 
 __all__ = [
     "Collected",
     "Collector",
     "CollectorConfig",
+    "WorkerConfig",
     "episode_collector",
     "make_collector",
     "replay_collector",

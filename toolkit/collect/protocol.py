@@ -12,6 +12,7 @@ class Collected(NamedTuple):
     frames: int
     episodes: list[Episode]
     metrics: dict[str, float]
+    batches: int = 1
 
 
 class Collector(Protocol):

@@ -30,12 +30,13 @@ class Assignment:
     steps: int
     gamma: float
     seed: int
+    reward_clip: float | None = None
     frames_done: int = 0
 
     @classmethod
     def for_learner(cls, source: EnvSource, config: RunConfig, ranks: Ranks) -> "Assignment":
         indices = range(ranks.rank * config.envs, (ranks.rank + 1) * config.envs)
-        return cls(source, indices, config.steps, config.gamma, config.seed)
+        return cls(source, indices, config.steps, config.gamma, config.seed, config.reward_clip)
 
     def after(self, frames: int) -> "Assignment":
         return dataclasses.replace(self, frames_done=frames)
@@ -93,6 +94,8 @@ class Recorder:
 
     def _discounted_returns(self, rewards: np.ndarray, is_init: np.ndarray) -> np.ndarray:
         """The discounted sum of each episode's rewards so far. Its spread scales the rewards."""
+        if (limit := self._assignment.reward_clip) is not None:
+            rewards = rewards.clip(-limit, limit)
         carried = np.where(is_init, 0, np.float32(self._assignment.gamma))
         returns = np.empty_like(rewards)
         for step in range(rewards.shape[1]):

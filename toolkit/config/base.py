@@ -12,6 +12,7 @@ from toolkit.errors import InputError
 
 Env = str | Callable[..., Any]
 Activation = Literal["tanh", "relu", "leaky-relu", "elu", "sigmoid"]
+Optimizer = Literal["adam", "rmsprop", "rmsprop-tf", "adagrad", "sgd"]
 # These say how one command was started, not what the run is.
 _NOT_STORED = ("out", "resume", "trust_code")
 
@@ -56,6 +57,10 @@ class RunConfig(metaclass=_Resolving):
         "CartPole-v1", "A Gymnasium id, module:Id, module:callable or file.py:callable.", changeable=True
     )
     env_kwargs: dict[str, Any] = setting({}, "Arguments for the env.", changeable=True)
+    reset_kwargs: dict[str, Any] = setting({}, "Arguments for a plain env's reset().", changeable=True)
+    actions: int | None = setting(None, "How many actions a plain env has, if it does not say.", least=1)
+    scenes: str | None = setting(None, "Navigation: a folder of .h5 scenes.", changeable=True)
+    targets: tuple[str, ...] = setting((), "Navigation: scene:id,id for each scene.", changeable=True)
     max_episode_steps: int | None = setting(None, "Cut episodes at this length.", least=1)
     frames: int = setting(1_000_000, "Agent steps to train for.", least=1, changeable=True)
     stop_at: float | None = setting(None, "Stop when the running return passes this.", changeable=True)
@@ -63,6 +68,8 @@ class RunConfig(metaclass=_Resolving):
     envs: int = setting(8, "Envs for each learner.", least=1)
     steps: int = setting(128, "Steps of each env in one batch.", least=1)
 
+    network: Literal["towers", "siamese"] = setting("towers", "siamese is for navigation.")
+    scene_heads: bool = setting(True, "Give each scene its own head of the siamese network.")
     hidden: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", least=1)
     activation: tuple[Activation, ...] = setting(("tanh",), "One for all hidden layers, or one for each.")
     core: Literal["mlp", "gru", "lstm"] = setting("mlp", "A recurrent core after the hidden layers.")
@@ -75,11 +82,12 @@ class RunConfig(metaclass=_Resolving):
     log_std: float = setting(0.0, "First log standard deviation of Gaussian actions.", least=-20, most=20)
     normalize: bool = setting(True, "Standardise vector observations and scale rewards, as the run goes.")
     normalize_rewards: bool = setting(True, "Turn off to have --normalize leave the rewards alone.")
+    reward_clip: float | None = setting(None, "Clip raw rewards to this size for training.", above=0)
     reward_scale: float = setting(1.0, "Multiplies the rewards that are trained on.", above=0)
 
     gamma: float = setting(0.99, "Discount.", least=0, most=1)
     entropy: float = setting(0.0, "Weight of the entropy bonus.", least=0)
-    optimizer: Literal["adam", "rmsprop", "adagrad", "sgd"] = setting("adam", "The optimiser.")
+    optimizer: Optimizer = setting("adam", "rmsprop-tf starts its average at 1, with epsilon in the root.")
     lr: float = setting(3e-4, "Learning rate.", least=0)
     lr_schedule: Literal["constant", "linear"] = setting("constant", "linear falls to 0 at --frames.")
     optimizer_eps: float = setting(1e-5, "Added to the optimiser's denominator.", above=0)
@@ -101,6 +109,10 @@ class RunConfig(metaclass=_Resolving):
         50_000, "Frames between evaluations; 0 is only at the end.", least=0, changeable=True
     )
     eval_episodes: int = setting(10, "Episodes in one evaluation.", least=1, changeable=True)
+    eval_sample: bool = setting(False, "Sample actions in evaluation.", changeable=True)
+    eval_max_episode_steps: int | None = setting(
+        None, "Cut evaluation episodes here instead.", least=1, changeable=True
+    )
     save_every: int = setting(
         50_000, "Frames between checkpoints; 0 is only at the end.", least=0, changeable=True
     )

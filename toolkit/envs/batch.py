@@ -95,6 +95,9 @@ class EnvBatch:
         episodes, self._episodes = self._episodes, []
         return episodes
 
+    def unwrapped(self) -> list[Any]:
+        return [env.unwrapped for env in self._envs]
+
     def close(self) -> None:
         for env in self._envs:
             env.close()

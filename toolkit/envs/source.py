@@ -1,5 +1,6 @@
 """From any form of `--env` to Gymnasium envs, in any process."""
 
+import copy
 import functools
 import hashlib
 import importlib
@@ -17,6 +18,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from toolkit.config.files import is_placeholder
+from toolkit.envs.plain import PlainEnv
 from toolkit.errors import InputError, missing_extra, suggest
 from toolkit.spaces import Spaces
 
@@ -34,11 +36,16 @@ class EnvSource:
         env: str | Callable[..., Any],
         kwargs: Mapping[str, Any] | None = None,
         max_episode_steps: int | None = None,
+        *,
+        reset_kwargs: Mapping[str, Any] | None = None,
+        actions: int | None = None,
     ) -> None:
         self.name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
         self._kwargs = dict(kwargs or {})
         self._max_episode_steps = max_episode_steps
-        for name, value in {"env": env, **self._kwargs}.items():
+        self._reset_kwargs, self._actions = dict(reset_kwargs or {}), actions
+        self._evaluates = False
+        for name, value in {"env": env, **self._kwargs, **self._reset_kwargs}.items():
             if is_placeholder(value):
                 raise InputError(
                     f"This run's {name} was a Python object, which is never stored. "
@@ -51,13 +58,45 @@ class EnvSource:
         self.step_limit = max_episode_steps or (spec.max_episode_steps if spec else None)
         self.reward_threshold = spec.reward_threshold if spec else None
 
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> "EnvSource":
+        """The env that a config's values describe."""
+        navigation = {name: settings[name] for name in ("scenes", "targets") if settings[name]}
+        plain = {name: settings[name] for name in ("reset_kwargs", "actions")}
+        return cls(
+            settings["env"], settings["env_kwargs"] | navigation, settings["max_episode_steps"], **plain
+        )
+
+    def for_evaluation(self, max_episode_steps: int | None = None) -> "EnvSource":
+        """A source whose envs are told, if they have `use_for_evaluation`, that they are evaluating."""
+        source = copy.copy(self)
+        source._evaluates = True
+        if max_episode_steps:
+            source.step_limit = source._max_episode_steps = max_episode_steps
+        return source
+
     def make(self) -> gymnasium.Env:
+        env = self._make()
+        if self._evaluates and (prepare := getattr(env.unwrapped, "use_for_evaluation", None)):
+            prepare(self.step_limit)
+        if (self._reset_kwargs or self._actions) and not isinstance(env.unwrapped, PlainEnv):
+            raise InputError(f"{self.name} is a Gymnasium env, so leave out --reset-kwargs and --actions.")
+        return env
+
+    def _make(self) -> gymnasium.Env:
         if isinstance(self._maker, EnvSpec):
             limit = self._max_episode_steps
             return gymnasium.make(self._maker, limit, disable_env_checker=True, **self._kwargs)
         env = self._maker(**self._kwargs)
         if not isinstance(env, gymnasium.Env):
-            raise InputError(f"{self.name} returned a {type(env).__name__}, which is not a gymnasium.Env.")
+            if isinstance(env, gymnasium.vector.VectorEnv) or not (
+                hasattr(env, "reset") and hasattr(env, "step")
+            ):
+                raise InputError(
+                    f"{self.name} returned a {type(env).__name__}, not one env with reset and step."
+                )
+            action_space = gymnasium.spaces.Discrete(self._actions) if self._actions else None
+            env = PlainEnv(env, action_space=action_space, reset_kwargs=self._reset_kwargs)
         return gymnasium.wrappers.TimeLimit(env, self._max_episode_steps) if self._max_episode_steps else env
 
     def register_here(self) -> None:

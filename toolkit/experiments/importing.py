@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict, Discrete
 
 from toolkit.config import RunConfig
 from toolkit.errors import InputError
 from toolkit.learn.optimizer import FlatOptimizer
 from toolkit.models import ActorCritic
-from toolkit.recipes import ppo
+from toolkit.recipes import a3c, ppo
 from toolkit.run.checkpoint import load_tensors
 from toolkit.run.folder import RunFolder
 from toolkit.run.state import RunState
@@ -113,9 +113,43 @@ def _from_walker(data: Any) -> RunState:
     return state
 
 
+def _from_navigator(weights: Any) -> RunState:
+    # The port's own settings. It has one head, whatever the scene.
+    port = {"scene_heads": False, "steps": 20, "optimizer": "rmsprop", "optimizer_eps": 1e-8}
+    config = a3c.Config(preset="icra2017", targets=(), workers=None, **port)
+    stack = Box(-np.inf, np.inf, (2048, 4))
+    state = _new_state(
+        config, Spaces(Dict({"history": stack, "goal": stack, "scene": Discrete(1)}), Discrete(4))
+    )
+    # The port runs both inputs through h_s_flat, so h_t_flat was never trained.
+    layers = {
+        "h_s_flat": "embed",
+        "h_fc2": "fuse",
+        "h_fc3": "heads.0",
+        "actor": "actors.0",
+        "critic": "critics.0",
+    }
+    parts = ("weight", "bias")
+    state.model.load_state_dict(
+        {f"network.{new}.{p}": weights[f"{old}.{p}"] for old, new in layers.items() for p in parts}
+    )
+    return state
+
+
+_NAVIGATOR_LAYERS = {
+    "h_s_flat": (512, 8192),
+    "h_t_flat": (512, 8192),
+    "h_fc2": (512, 1024),
+    "h_fc3": (512, 512),
+    "actor": (4, 512),
+    "critic": (1, 512),
+}
 _WALKER_LAYERS = {
     f"{tower}.{index}": shape
     for tower, outputs in (("mean", 4), ("critic", 1))
     for index, shape in ((0, (192, 24)), (2, (192, 192)), (4, (outputs, 192)))
 }
-_LAYOUTS = [_Layout("walker.pt", {"logstd": (1,)} | _linear_shapes(_WALKER_LAYERS), _from_walker)]
+_LAYOUTS = [
+    _Layout("walker.pt", {"logstd": (1,)} | _linear_shapes(_WALKER_LAYERS), _from_walker),
+    _Layout("checkpoint.pth.tar", _linear_shapes(_NAVIGATOR_LAYERS), _from_navigator),
+]

@@ -41,6 +41,7 @@ def standardize(values: Tensor, ranks: Ranks | None = None) -> Tensor:
 
 def explained_variance(batch: TensorDict) -> float:
     """1 if the critic predicted its targets exactly, and 0 if it did no better than a constant."""
-    targets = batch["value_target"]
-    missed = (targets - batch["state_value"]).var(correction=0)
+    played = batch.get(("collector", "mask"), ...)
+    targets = batch["value_target"][played]
+    missed = (targets - batch["state_value"][played]).var(correction=0)
     return float(1 - missed / (targets.var(correction=0) + 1e-12))

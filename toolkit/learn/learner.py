@@ -20,7 +20,8 @@ from toolkit.parallel import Ranks
 # From here on, the time saved repays a cold compile. A count, not a clock or the cache's state, decides,
 # so the same config always takes the same path and gives the same weights.
 _UPDATES_WORTH_COMPILING = 7_000
-_LOSS_KEYS = ("action", "action_log_prob", "advantage", "value_target", ("collector", "mask"))
+_MASK = ("collector", "mask")
+_LOSS_KEYS = ("action", "action_log_prob", "advantage", "value_target", _MASK)
 
 
 class Learner:
@@ -46,6 +47,7 @@ class Learner:
         self._keys = [*model.input_keys, *_LOSS_KEYS, *extra_keys]
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._optimizer = FlatOptimizer(trained, model.critic_parameters(), config)
+        self._stepped = self._optimizer.tensors
         self._is_recurrent = model.is_recurrent
         self._metric_names: list[str] = []
         self._compiled: dict[Any, TensorFunction] = {}
@@ -61,8 +63,8 @@ class Learner:
     def schedule(self, progress: float, *, critic_only: bool = False) -> float:
         """Set and return the learning rate for a run that is `progress` (0 to 1) of the way through."""
         lr = self._config.lr * (1 - progress if self._config.lr_schedule == "linear" else 1)
-        self._optimizer.tensors["lr"].fill_(lr)
-        self._optimizer.tensors["active"][0] = not critic_only
+        self._stepped["lr"].fill_(lr)
+        self._stepped["active"][0] = not critic_only
         return lr
 
     def samples(self, batch: TensorDict, sequence: int) -> TensorDict:
@@ -84,7 +86,10 @@ class Learner:
                 rows.append(self._call("step", (keys, batch.ndim), [*state, *tensors])[0])
             else:
                 gradient, metrics = self._call("gradient", (keys, batch.ndim), [*state, *tensors])
-                (norm,) = self._call("apply", (), [*state, self._ranks.mean(gradient)])
+                if _MASK in keys:  # a rank counts for as many steps as it played
+                    played = tensors[keys.index(_MASK)].sum().float()
+                    gradient = gradient * played / self._ranks.mean(played)
+                (norm,) = self._call("apply", (), [*self._stepped.values(), self._ranks.mean(gradient)])
                 rows.append(torch.cat([metrics, norm]))
         return self._named(self._ranks.mean(torch.stack(rows).mean(0)))
 
@@ -96,13 +101,29 @@ class Learner:
 
     def apply(self, gradient: Tensor) -> dict[str, float]:
         """Clip a flat gradient and take one optimiser step along it."""
-        return {"grad_norm": float(self._call("apply", (), [*self._state(), gradient])[0])}
+        inputs = [*self._stepped.values(), gradient.to(self._stepped["weights"].device)]
+        return {"grad_norm": float(self._call("apply", (), inputs)[0])}
 
     def state_dict(self) -> dict[str, Any]:
         return self._optimizer.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._optimizer.load_state_dict(state)
+
+    def _shared_copy(self) -> dict[str, Tensor]:
+        """The weights and the optimiser's statistics, in shared memory, for `Hogwild`."""
+        own = self._optimizer.tensors
+        return {
+            name: own[name].to("cpu", copy=True).share_memory_() for name in own.keys() - {"lr", "active"}
+        }
+
+    def _share(self, shared: Mapping[str, Tensor]) -> None:
+        """Make `apply` step `shared` instead of this learner's own weights."""
+        self._stepped = {name: shared.get(name, own.cpu()) for name, own in self._optimizer.tensors.items()}
+
+    def _load_shared(self, shared: Mapping[str, Tensor], names: Sequence[str]) -> None:
+        for name in names:
+            self._optimizer.tensors[name].copy_(shared[name])
 
     def _columns(self, batch: TensorDict) -> tuple[tuple[Any, ...], list[Tensor]]:
         present = {key: value for key in self._keys if (value := batch.get(key, None)) is not None}
@@ -138,10 +159,10 @@ class Learner:
     def _run(self, job: str, layout: tuple[Any, ...], tracing: bool, *inputs: Tensor) -> list[Tensor]:
         remaining = iter(inputs)
         tensors = dict(zip(self._optimizer.tensors, remaining, strict=False))
+        if job == "apply":
+            return [self._optimizer.apply(tensors, inputs[-1]).unsqueeze(0)]
         buffers = dict(zip((name for name, _ in self._objective.named_buffers()), remaining, strict=False))
         data = list(remaining)
-        if job == "apply":
-            return [self._optimizer.apply(tensors, data[0]).unsqueeze(0)]
         keys, dimensions = layout
         batch = TensorDict(dict(zip(keys, data, strict=True)), data[0].shape[:dimensions])
         with torch.enable_grad():

@@ -13,7 +13,13 @@ from torch import Tensor, nn
 from toolkit.config import RunConfig
 
 _BETA1, _BETA2 = 0.9, 0.999
-_AVERAGES = {"adam": ("exp_avg", "exp_avg_sq"), "rmsprop": ("square_avg",), "adagrad": ("sum",), "sgd": ()}
+_AVERAGES = {
+    "adam": ("exp_avg", "exp_avg_sq"),
+    "rmsprop": ("square_avg",),
+    "rmsprop-tf": ("square_avg",),
+    "adagrad": ("sum",),
+    "sgd": (),
+}
 
 
 class FlatOptimizer:
@@ -37,7 +43,8 @@ class FlatOptimizer:
         weights = torch.cat([parameter.detach().flatten() for parameter in self.parameters])
         for parameter, view in zip(self.parameters, self.views(weights), strict=True):
             parameter.data = view
-        self.tensors = {name: torch.zeros_like(weights) for name in _AVERAGES[config.optimizer]} | {
+        first = float(config.optimizer == "rmsprop-tf")
+        self.tensors = {name: torch.full_like(weights, first) for name in _AVERAGES[config.optimizer]} | {
             "weights": weights,
             "lr": weights.new_full((), config.lr),
             "steps": weights.new_zeros(2, dtype=torch.float64),
@@ -63,9 +70,12 @@ class FlatOptimizer:
             mean = mean / self._spread((1 - _BETA1**steps).float())
             root = square.sqrt() / self._spread((1 - _BETA2**steps).sqrt().float())
             direction = active * mean / (root + config.optimizer_eps)
-        elif config.optimizer == "rmsprop":
+        elif config.optimizer.startswith("rmsprop"):
             square = tensors["square_avg"].lerp_(gradient.square(), active * (1 - config.rmsprop_alpha))
-            direction = gradient / (square.sqrt() + config.optimizer_eps)
+            eps = config.optimizer_eps
+            direction = gradient / (
+                square.sqrt() + eps if config.optimizer == "rmsprop" else (square + eps).sqrt()
+            )
         elif config.optimizer == "adagrad":
             direction = gradient / (tensors["sum"].add_(gradient.square()).sqrt() + config.optimizer_eps)
         else:
@@ -89,7 +99,9 @@ class FlatOptimizer:
         states = dict(enumerate(state | {"step": state["step"].clone()} for state in self._states()))
         return {
             "state": states,
-            "param_groups": [group | options[config.optimizer] | {"params": list(states)}],
+            "param_groups": [
+                group | options[config.optimizer.removesuffix("-tf")] | {"params": list(states)}
+            ],
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:

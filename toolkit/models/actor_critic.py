@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from toolkit.models.architecture import Architecture
 from toolkit.models.distribution import ActionDistribution
 from toolkit.models.normalizer import CLIP, RunningMoments
+from toolkit.models.siamese import Siamese
 from toolkit.models.towers import Towers
 from toolkit.spaces import Spaces
 
@@ -25,7 +26,9 @@ class ActorCritic(nn.Module):
     def __init__(self, spaces: Spaces, architecture: Architecture) -> None:
         super().__init__()
         self.spaces, self.architecture = spaces, architecture
-        self.network = Towers(spaces, architecture)
+        self.network: Towers | Siamese = (Siamese if architecture.network == "siamese" else Towers)(
+            spaces, architecture
+        )
         self.is_recurrent = self.network.state_size > 0
         self.input_keys = [leaf.key for leaf in spaces.leaves] + ["core_state", "is_init"] * self.is_recurrent
         count = 1 if architecture.shared_std else spaces.continuous
@@ -84,21 +87,34 @@ class ActorCritic(nn.Module):
         """The parameters that have no effect on actions."""
         return self.network.critic_parameters()
 
-    @torch.no_grad()
     def observe(self, batch: TensorDict, total: Callable[[Tensor], Tensor] = lambda sums: sums) -> None:
-        """Add a collected batch to the normalisers' statistics."""
-        encoder, played = self.network.encoder, batch.get(("collector", "mask"), None)
+        """Add a collected batch to the normalisers. `total` sums over ranks, so that they stay the same."""
+        self.add_statistics([total(sums) for sums in self.statistics(batch)])
 
-        def rows(values: Tensor) -> Tensor:
-            return values.flatten(0, -2) if played is None else values[played]
-
-        if encoder.moments is not None:
-            encoder.moments.update(rows(encoder.vectors(batch)), total)
+    def statistics(self, batch: TensorDict) -> list[Tensor]:
+        """Each normaliser's sums over a batch."""
+        columns, played = [], batch.get(("collector", "mask"), None)
+        if (encoder := self.network.encoder) is not None and encoder.moments is not None:
+            columns.append(encoder.vectors(batch))
         if self.return_moments is not None:
-            self.return_moments.update(rows(batch["discounted_return"].unsqueeze(-1)), total)
+            columns.append(batch["discounted_return"].unsqueeze(-1))
+        pairs = zip(self._normalizers(), columns, strict=True)
+        return [
+            moments.sums(rows.flatten(0, -2) if played is None else rows[played]) for moments, rows in pairs
+        ]
+
+    def add_statistics(self, statistics: list[Tensor]) -> None:
+        for moments, sums in zip(self._normalizers(), statistics, strict=True):
+            moments.add(sums)
+
+    def _normalizers(self) -> list[RunningMoments]:
+        both = (getattr(self.network.encoder, "moments", None), self.return_moments)
+        return [moments for moments in both if moments is not None]
 
     def scale_rewards(self, rewards: Tensor) -> Tensor:
         """Raw rewards in the units that the critic predicts."""
+        if (limit := self.architecture.reward_clip) is not None:
+            rewards = rewards.clamp(-limit, limit)
         if self.return_moments is not None:
             rewards = (rewards * self.return_moments.scale).clamp(-CLIP, CLIP)
         return rewards * self.architecture.reward_scale

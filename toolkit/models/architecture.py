@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
+    network: str = "towers"
+    scene_heads: bool = True
     hidden: tuple[int, ...] = (64, 64)
     activation: tuple[str, ...] = ("tanh",)
     core: str = "mlp"
@@ -19,6 +21,7 @@ class Architecture:
     log_std: float = 0.0
     normalize: bool = False
     normalize_rewards: bool = True
+    reward_clip: float | None = None
     reward_scale: float = 1.0
 
     @classmethod

@@ -23,6 +23,10 @@ class Core(nn.Module):
             else:  # torch's default shrinks the signal at every layer
                 for gate in parameter.data.split(size):
                     nn.init.orthogonal_(gate)
+        if kind == "gru" and layers > 1:
+            # A half-open update gate halves and delays the input at each layer, and a deep stack then stalls.
+            for layer in range(layers):
+                getattr(self.rnn, f"bias_ih_l{layer}").data[size : 2 * size] = -1
 
     def step(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         outputs, hidden = self.rnn(inputs.unsqueeze(0), self._hidden(state))

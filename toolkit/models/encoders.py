@@ -12,6 +12,7 @@ from toolkit.spaces import Leaf, choice_counts
 # (filters, kernel, stride) for images whose shorter side is at least the first number.
 _STACKS = [
     (64, [(32, 8, 4), (64, 4, 2), (64, 3, 1)]),
+    (32, [(16, 4, 4), (32, 4, 2)]),
     (16, [(16, 4, 2), (32, 4, 2)]),
     (3, [(16, 2, 1), (32, 2, 1)]),
     (1, [(16, 1, 1)]),

@@ -1,7 +1,5 @@
 """Running statistics that live in the model, so workers and checkpoints get them with the weights."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
@@ -30,10 +28,12 @@ class RunningMoments(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         return ((values - self.shift) * self.scale).clamp(-CLIP, CLIP)
 
-    def update(self, rows: Tensor, total: Callable[[Tensor], Tensor]) -> None:
-        """Take in `rows`. `total` sums a tensor over all ranks, so that they hold the same statistics."""
+    def sums(self, rows: Tensor) -> Tensor:
+        """What `add` needs to know of `rows`. Sums from processes with the same statistics can be added."""
         offsets = rows.double() - self.mean
-        sums = total(torch.cat([offsets.sum(0), offsets.square().sum(0), offsets.new_full((1,), len(rows))]))
+        return torch.cat([offsets.sum(0), offsets.square().sum(0), offsets.new_full((1,), len(rows))])
+
+    def add(self, sums: Tensor) -> None:
         linear, squared = sums[:-1].chunk(2)
         count = self.count + sums[-1]
         moved = linear / count

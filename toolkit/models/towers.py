@@ -92,5 +92,5 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
 
 def dense(widths: Sequence[int], activations: Sequence[str]) -> Iterator[nn.Module]:
     for (inputs, outputs), name in zip(itertools.pairwise(widths), itertools.cycle(activations)):
-        yield linear(inputs, outputs)
+        yield linear(inputs, outputs, gain=4 if name == "sigmoid" else math.sqrt(2))  # its slope is 1/4
         yield _ACTIVATIONS[name]()

@@ -62,6 +62,9 @@ class Link:
         self._beats[self.index] = math.inf
         self._connection.send(message)
 
+    def poll(self) -> bool:
+        return self._connection.poll()
+
     def receive(self) -> Any:
         self._beats[self.index] = math.inf  # waiting for the main process is not hanging
         message = self._connection.recv()
@@ -137,6 +140,13 @@ class Children:
             wait([process.sentinel for process in self._processes], patience)
         for index, process in enumerate(self._processes):
             while _has_ended(process):
+                self._read(index)
+
+    def require_health(self) -> None:
+        """Raise if a child has failed or hung. For times when none should send anything."""
+        self._require_progress()
+        for index, line in enumerate(self._connections):
+            if line.poll():
                 self._read(index)
 
     def close(self, grace: float = 2.0) -> None:

@@ -1,8 +1,13 @@
 """Playing a fixed set of episodes, on seeds that training never uses."""
 
+import random
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from toolkit.envs import EnvSource
 from toolkit.envs.batch import EnvBatch, Episode
@@ -10,6 +15,7 @@ from toolkit.errors import notice
 from toolkit.models import ActorCritic
 from toolkit.models.acting import Acting
 from toolkit.models.distribution import draw_noise
+from toolkit.run.checkpoint import replacing
 from toolkit.seeds import Stream, derive_seed
 
 STEP_LIMIT = 30_000
@@ -17,23 +23,38 @@ _ENVS_AT_ONCE = 16
 
 
 def play_episodes(
-    model: ActorCritic, source: EnvSource, count: int, seed: int, sample: bool
+    model: ActorCritic, source: EnvSource, count: int, seed: int, sample: bool, picture: Path | None = None
 ) -> dict[str, Any]:
-    """Every episode has its own seed and is played to its end, so short ones are not favoured."""
+    """Every episode has its own seed and is played to its end, so short ones are not favoured.
+
+    An env with a `draw_episodes` method draws them to `picture`.
+    """
     seeds = [derive_seed(seed, Stream.EVALUATION, index) for index in range(count)]
     generator = np.random.default_rng(derive_seed(seed, Stream.EVALUATION_ACTIONS)) if sample else None
-    envs = EnvBatch(source, seeds[:_ENVS_AT_ONCE])
     limit = source.step_limit or STEP_LIMIT
     episodes: list[Episode] = []
-    try:
+    with _global_generators_kept(), closing(EnvBatch(source, seeds[:_ENVS_AT_ONCE])) as envs:
         for start in range(0, count, envs.size):
             group = seeds[start : start + envs.size]
             if start:
                 envs.reset(dict(enumerate(group)))
             episodes += _play_one_each(Acting(model, envs.size), envs, len(group), limit, generator)
-    finally:
-        envs.close()
+        if picture and (draw := getattr(envs.unwrapped()[0], "draw_episodes", None)):
+            with replacing(picture) as file:
+                draw(envs.unwrapped(), file)
     return _summarize(episodes)
+
+
+@contextmanager
+def _global_generators_kept() -> Iterator[None]:
+    """An env that seeds these would otherwise make training repeat itself after each evaluation."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def _play_one_each(

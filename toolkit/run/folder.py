@@ -26,6 +26,7 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.best = self.path / "best.pt"
         self.curves = self.path / "curves.png"
+        self.paths = self.path / "paths.png"
         self._lock: int | None = None
         self._created = False
 

@@ -27,13 +27,8 @@ class Keeper:
     def __init__(
         self, config: RunConfig, folder: RunFolder, state: RunState, env: EnvSource, signals: Signals
     ) -> None:
-        self._config, self._folder, self._state, self._env, self._signals = (
-            config,
-            folder,
-            state,
-            env,
-            signals,
-        )
+        self._config, self._folder, self._state, self._signals = config, folder, state, signals
+        self._env = env.for_evaluation(config.eval_max_episode_steps)
         self._device: torch.device = state.model.device
         self._evaluation: tuple[int, dict[str, Any]] | None = None
         frames = state.counters.frames
@@ -96,10 +91,16 @@ class Keeper:
         if self._evaluation is None or self._evaluation[0] != counters.frames:
             with self._signals.interruptible():
                 scores = play_episodes(
-                    state.model, self._env, config.eval_episodes, config.seed, sample=False
+                    state.model,
+                    self._env,
+                    config.eval_episodes,
+                    config.seed,
+                    config.eval_sample,
+                    self._folder.paths,
                 )
             self._evaluation = (counters.frames, scores)
-            names = sorted(scores.keys() - {"returns", "episodes"})
+            # Names with a slash break a figure down by task, and are left to the summary.
+            names = [name for name in scores if name not in ("returns", "episodes") and "/" not in name]
             state.metrics.add({f"eval_{name.removesuffix('_mean')}": scores[name] for name in names})
             if counters.best_return is None or scores["return_mean"] >= counters.best_return:
                 counters.best_return = scores["return_mean"]

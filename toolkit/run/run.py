@@ -56,12 +56,12 @@ class Run:
 
     def __init__(self, config: RunConfig, train: Callable[[Any], Any] | None = None) -> None:
         self._config, self._train = config, train
-        self._group = Group(getattr(config, "ranks", 1), config.env_timeout)
+        self._group = Group(_rank_count(config), config.env_timeout)
         self.ranks = self._group.ranks
         if self.ranks.size > 1 and not hasattr(config, "ranks"):
             raise InputError(f"{config.recipe} has one learner, so it cannot run under torchrun.")
         self.device = self._group.own_device(pick_device(config.device), config.device)
-        self.env = EnvSource(config.env, config.env_kwargs, config.max_episode_steps)
+        self.env = EnvSource.from_settings(vars(config))
         require_memory(self.env.spaces, config.envs * config.steps)
         self._state = RunState(config)
         self._signals = Signals()
@@ -125,7 +125,9 @@ class Run:
                 shares = self.ranks.gather((collected.frames, collected.episodes))
             batch, arrived = collected.batch.to(self.device), time.perf_counter()
             self._frames_in_hand = sum(frames for frames, _ in shares)
-            state.model.observe(batch, self.ranks.sum)
+            self._batches_in_hand = collected.batches
+            if len(batch):
+                state.model.observe(batch, self.ranks.sum)
             state.metrics.add_episodes([episode for _, episodes in shares for episode in episodes])
             yield batch
             self.log(collected.metrics, collect_s=arrived - began, learn_s=time.perf_counter() - arrived)
@@ -178,7 +180,7 @@ class Run:
     def _after_batch(self) -> None:
         counters, before = self._state.counters, self.frames
         counters.frames += self._frames_in_hand
-        counters.epochs += 1
+        counters.epochs += self._batches_in_hand
         self._frames_in_hand = 0
         if (std := self._state.model.action_std()) is not None:
             self.log(policy_std=std.mean())
@@ -224,3 +226,9 @@ class Run:
 def _train_as_other_rank(train: Callable[[Any], Any], env: EnvSource, config: RunConfig) -> None:
     env.register_here()
     train(config)
+
+
+def _rank_count(config: RunConfig) -> int:
+    """`ranks = None` means one for each GPU, if the device is left open."""
+    cards = torch.cuda.device_count() if config.device in ("auto", "cuda") else 0
+    return getattr(config, "ranks", 1) or max(1, cards)

@@ -1,6 +1,6 @@
 """Using a stored run. Nothing here writes to it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -37,6 +37,9 @@ def evaluate(
     env: str | Callable[..., Any] | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     max_episode_steps: int | None = None,
+    reset_kwargs: Mapping[str, Any] | None = None,
+    scenes: str | Path | None = None,
+    targets: Sequence[str] | None = None,
     device: str = "cpu",
     trust_code: bool = False,
 ) -> dict[str, Any]:
@@ -46,14 +49,21 @@ def evaluate(
     the episodes' last `info`.
     """
     episodes = Setting("episodes", int, None, least=1).check(episodes)
-    changes = {"seed": seed, "env": env, "env_kwargs": env_kwargs, "max_episode_steps": max_episode_steps}
+    changes: dict[str, Any] = {
+        "seed": seed,
+        "env": env,
+        "env_kwargs": env_kwargs,
+        "max_episode_steps": max_episode_steps,
+    }
+    changes |= {"reset_kwargs": reset_kwargs, "scenes": scenes, "targets": targets}
     given = check_all(RunConfig, {name: value for name, value in changes.items() if value is not None})
     stored = open_checkpoint(run, checkpoint)
     settings = from_stored(stored["config"])
     require_trust(settings, given, trust_code)
     kwargs = settings["env_kwargs"] | given.get("env_kwargs", {})
-    settings |= given
-    source = EnvSource(settings["env"], kwargs, settings["max_episode_steps"])
+    settings |= given | {"env_kwargs": kwargs}
+    limit = max_episode_steps or settings["eval_max_episode_steps"]
+    source = EnvSource.from_settings(settings).for_evaluation(limit)
     model = _stored_model(stored, device)
     require_fit(source, model)
     return play_episodes(model, source, episodes, settings["seed"], sample)
@@ -61,7 +71,7 @@ def evaluate(
 
 def require_fit(source: EnvSource, model: ActorCritic) -> None:
     theirs, ours = source.spaces, model.spaces
-    if not theirs.fits(ours):
+    if not theirs.fits(ours, () if model.architecture.scene_heads else ("observation/scene",)):
         raise InputError(
             f"{source.name} has observations {theirs.observation_space} and actions {theirs.action_space}, "
             f"but the run was trained on {ours.observation_space} and {ours.action_space}. Check --env."

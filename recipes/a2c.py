@@ -1,0 +1,99 @@
+"""Recurrent A2C: one rank for each GPU, with their gradients averaged.
+
+python recipes/a2c.py --ranks 2
+torchrun --standalone --nproc-per-node 2 recipes/a2c.py
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tensordict import TensorDict
+from torchrl.objectives import A2CLoss
+from torchrl.objectives.value import GAE
+from torchrl.objectives.value.functional import reward2go
+
+from toolkit import InputError
+from toolkit.collect import CollectorConfig, episode_collector, make_collector
+from toolkit.config import Env, setting
+from toolkit.learn import Learner, add_values, batch_buffer, explained_variance, standardize
+from toolkit.models import ActorCritic
+from toolkit.parallel import Ranks
+from toolkit.run import Result, Run, main
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(CollectorConfig):
+    recipe = "a2c"
+
+    env: Env = "toolkit/Series-v0"
+    collector: Literal["async", "sync", "inline", "server"] = "inline"
+    core: Literal["mlp", "gru", "lstm"] = "gru"
+    envs: int = 16
+    steps: int = 16
+    lr: float = 1e-3
+    entropy: float = 0.01
+    log_every: int = 2_000
+    ranks: int | None = setting(None, "Learner processes. By default one a GPU.", least=1, changeable=True)
+    returns: Literal["gae", "monte-carlo"] = setting("gae", "monte-carlo plays whole episodes, inline.")
+    gae_lambda: float = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
+    standardize_returns: bool = setting(False, "Give each batch's Monte-Carlo returns mean 0, variance 1.")
+    value_loss: Literal["l2", "smooth-l1"] = setting("l2", "The critic's loss.")
+    value_weight: float = setting(0.5, "Weight of the critic's loss.", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.returns == "monte-carlo" and self.collector != "inline":
+            raise InputError("--returns monte-carlo plays whole episodes, which needs --collector inline.")
+        if self.standardize_returns and self.returns != "monte-carlo":
+            raise InputError(
+                "--standardize-returns needs --returns monte-carlo: GAE bootstraps in raw units."
+            )
+
+
+def add_monte_carlo(batch: TensorDict, config: Config, ranks: Ranks) -> TensorDict:
+    returns = reward2go(batch["next", "reward"], batch["next", "done"], config.gamma)
+    if config.standardize_returns:
+        played = batch["collector", "mask"]
+        returns[played] = standardize(returns[played], ranks)
+    return batch.set("value_target", returns).set("advantage", returns - batch["state_value"])
+
+
+def make_learner(model: ActorCritic, config: Config, ranks: Ranks) -> Learner:
+    loss = A2CLoss(
+        model.actor,
+        model.critic,
+        entropy_coeff=config.entropy,
+        critic_coeff=config.value_weight,
+        loss_critic_type=config.value_loss.replace("-", "_"),
+        functional=False,
+    )
+    # Batches of whole episodes differ in length, so compiling would not pay.
+    updates = config.frames // (config.envs * config.steps * ranks.size) if config.returns == "gae" else 0
+    return Learner(model, loss, config, updates=updates, ranks=ranks)
+
+
+def train(config: Config) -> Result:
+    with Run(config, train) as run:
+        model = run.make_model()
+        learner = make_learner(model, config, run.ranks)
+        advantage = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None)
+        buffer = batch_buffer(config.envs, run.device)
+        make = make_collector if config.returns == "gae" else episode_collector
+        collector = make(run.env, model, config, run.ranks)
+        run.track(model=model, learner=learner)
+
+        for batch in run.batches(collector):
+            lr = learner.schedule(run.progress)
+            batch = add_values(model, batch)
+            if config.returns == "gae":
+                buffer.extend(advantage(batch))  # whole rows, so gradients flow through all their steps
+                batch = buffer.sample()
+            else:
+                batch = add_monte_carlo(batch, config, run.ranks)
+            run.log(learner.step(batch), lr=lr, explained_variance=explained_variance(batch))
+            collector.update_weights()
+    return run.result
+
+
+if __name__ == "__main__":
+    main(Config, train)

@@ -1,0 +1,106 @@
+"""Reading navigation scenes from HDF5 dumps. docs/a3c.md gives the layout."""
+
+import functools
+import hashlib
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from toolkit.errors import InputError, missing_extra
+
+# Each dataset's shape. N is the number of states, and None is any size.
+_SHAPES: dict[str, tuple[int | str | None, ...]] = {
+    "graph": ("N", 4),
+    "location": ("N", 2),
+    "rotation": ("N",),
+    "shortest_path_distance": ("N", "N"),
+    "resnet_feature": ("N", None, None),
+    "observation": ("N", None, None, 3),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Scene:
+    path: Path
+    graph: np.ndarray
+    location: np.ndarray
+    distance: np.ndarray
+    features: np.ndarray
+
+    def starts(self, target: int) -> np.ndarray:
+        """The states from which an episode to `target` may begin."""
+        if not 0 <= target < len(self.graph):
+            raise InputError(f"{self.path}: target {target} is out of range, 0 to {len(self.graph) - 1}.")
+        starts = np.flatnonzero(self.distance[:, target] > 0)
+        if not len(starts):
+            raise InputError(f"{self.path}: target {target} is unreachable from every other state.")
+        return starts
+
+    def view(self, state: int) -> np.ndarray:
+        with open_hdf5(self.path) as file:
+            return np.asarray(file["observation"][state], np.uint8)
+
+
+def open_hdf5(path: Path, mode: str = "r") -> Any:
+    try:
+        import h5py
+    except ImportError:
+        raise missing_extra("Navigation", "navigation") from None
+    try:
+        return h5py.File(path, mode)
+    except OSError as error:
+        raise InputError(f"{path} cannot be opened as an HDF5 file ({error}).") from None
+
+
+def cache_folder() -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "actor-critic-toolkit"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def load_scene(path: Path) -> Scene:
+    return _load_scene(path.absolute(), path.stat().st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=256)
+def _load_scene(path: Path, modified: int) -> Scene:
+    with open_hdf5(path) as file:
+        _check_shapes(path, file)
+        graph, distance = (
+            np.asarray(file[name]).astype(np.int64) for name in ("graph", "shortest_path_distance")
+        )
+        if graph.min() < -1 or graph.max() >= len(graph):
+            raise InputError(f"{path}: graph names states outside -1 to {len(graph) - 1}.")
+        features = _mapped_features(path, modified, file["resnet_feature"])
+        return Scene(path, graph, np.asarray(file["location"], np.float64), distance, features)
+
+
+def _check_shapes(path: Path, file: Any) -> None:
+    for name, wanted in _SHAPES.items():
+        if not hasattr(file.get(name), "shape"):
+            raise InputError(f"{path}: the dataset {name!r} is missing. It has: {', '.join(file)}.")
+        sizes = [len(file["graph"]) if size == "N" and file["graph"].shape else size for size in wanted]
+        shape = file[name].shape
+        fits = len(shape) == len(sizes) and all(s in (None, got) for s, got in zip(sizes, shape, strict=True))
+        if not fits or 0 in shape:
+            described = ", ".join("any" if size is None else str(size) for size in sizes)
+            raise InputError(
+                f"{path}: {name} has shape {shape}, but to agree with graph it needs ({described})."
+            )
+
+
+def _mapped_features(path: Path, modified: int, dataset: Any) -> np.ndarray:
+    """Each state's first feature sample, mapped from a file so that all workers share one copy."""
+    if (offset := dataset.id.get_offset()) is not None:
+        return np.memmap(path, dataset.dtype, "r", offset, dataset.shape)[:, 0]
+    # A chunked or compressed dataset cannot be mapped, so it is unpacked once.
+    unpacked = cache_folder() / f"{hashlib.sha256(f'{path}{modified}'.encode()).hexdigest()[:24]}.npy"
+    if not unpacked.exists():
+        with tempfile.NamedTemporaryFile(dir=unpacked.parent, delete=False) as partial:
+            np.save(partial, dataset[:, 0])
+        os.replace(partial.name, unpacked)
+    return np.load(unpacked, mmap_mode="r")
