@@ -45,7 +45,8 @@ def make_learner(model: ActorCritic, config: Config) -> Learner:
         reduction=config.reduction,
         functional=False,
     )
-    return Learner(model, loss, config, updates=config.frames // (config.envs * config.steps))
+    # Halved, because the gradient and the step compile separately.
+    return Learner(model, loss, config, updates=config.frames // (config.envs * config.steps) // 2)
 
 
 def work(worker: HogwildWorker, config: Config) -> None:

@@ -86,3 +86,9 @@ def test_bad_values_are_named(settings, message):
 def test_every_preset_is_a_valid_config(recipe, preset):
     config = importlib.import_module(f"toolkit.recipes.{recipe}").Config(preset=preset)
     assert config.env == presets_of(recipe)[preset]["env"]
+
+
+def test_env_kwargs_add_to_the_files_unless_given_empty(tmp_path):
+    (tmp_path / "c.toml").write_text("env_kwargs = {a = 1, b = 2}")
+    assert from_flags(f"--config {tmp_path}/c.toml --env-kwargs b=3").env_kwargs == {"a": 1, "b": 3}
+    assert from_flags(f"--config {tmp_path}/c.toml --env-kwargs").env_kwargs == {}

@@ -10,7 +10,7 @@ from toolkit import forkserver
 from toolkit.cli.arguments import as_override, parse_command, run_settings
 from toolkit.cli.recipes import recipe_sources, require_recipe
 from toolkit.config.fields import settings_of
-from toolkit.config.files import from_stored, require_trust
+from toolkit.config.files import from_stored, layered, require_trust
 from toolkit.errors import InputError
 
 
@@ -57,7 +57,7 @@ def resume_command(arguments: Sequence[str]) -> None:
     in_place = is_last and out.resolve() == own.resolve()
     if not in_place and not given.get("out"):
         raise InputError(f"{run} is not a run's last checkpoint. Name a new folder for it with --out.")
-    config = recipe.Config(**stored | given | {"out": out, "resume": True})
+    config = recipe.Config(**layered(stored, given) | {"out": out, "resume": True})
     if not in_place:
         RunFolder(out).start_from(checkpoint)
     report(recipe.train(config))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from toolkit.config.fields import check_all, setting, settings_of
-from toolkit.config.files import pick_preset, read_toml, require_trust, to_stored
+from toolkit.config.files import layered, pick_preset, read_toml, require_trust, to_stored
 from toolkit.errors import InputError
 
 Env = str | Callable[..., Any]
@@ -33,7 +33,7 @@ class _Resolving(type):
             name = given.get("preset", defaults["preset"].default)
             given["preset"], preset = pick_preset(cls.presets or cls.recipe, name, env)  # type: ignore[attr-defined]
             beneath = check_all(cls, preset)
-        return super().__call__(**(beneath | given))
+        return super().__call__(**layered(beneath, given))
 
 
 def _read_settings(config_class: type, path: str | Path) -> dict[str, Any]:
@@ -132,7 +132,7 @@ class RunConfig(metaclass=_Resolving):
     @classmethod
     def from_file(cls, path: str | Path, **given: Any) -> Self:
         """The config in a TOML file, with `given` laid over it."""
-        return cls(**(_read_settings(cls, path) | given))
+        return cls(**layered(_read_settings(cls, path), check_all(cls, given)))
 
 
 def stored_settings(config: RunConfig) -> dict[str, Any]:

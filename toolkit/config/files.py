@@ -86,3 +86,11 @@ def pick_preset(recipe: str, name: str, env: Any) -> tuple[str, dict[str, Any]]:
         known = ", ".join([*presets, "none"])
         raise InputError(f"{recipe} has no preset {name!r}.{suggest(name, presets)} It has: {known}.")
     return name, presets[name]
+
+
+def layered(beneath: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """`above` wins. Its tables of arguments add to those beneath, unless they are empty."""
+    tables = {
+        key: beneath.get(key, {}) | value for key, value in above.items() if value and isinstance(value, dict)
+    }
+    return {**beneath, **above, **tables}

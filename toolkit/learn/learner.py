@@ -51,9 +51,9 @@ class Learner:
         self._is_recurrent = model.is_recurrent
         self._metric_names: list[str] = []
         self._compiled: dict[Any, TensorFunction] = {}
-        self._compiles = config.compile == "on" or (
-            config.compile == "auto" and updates >= _UPDATES_WORTH_COMPILING
-        )
+        graphs = 1 if self._ranks.size == 1 else 2
+        pays = updates >= graphs * _UPDATES_WORTH_COMPILING
+        self._compiles = config.compile == "on" or (config.compile == "auto" and pays)
 
     @property
     def compiled(self) -> bool:
@@ -165,28 +165,21 @@ class Learner:
         data = list(remaining)
         keys, dimensions = layout
         batch = TensorDict(dict(zip(keys, data, strict=True)), data[0].shape[:dimensions])
+        leaves: Sequence[Tensor] = self._optimizer.parameters
         with torch.enable_grad():
             if tracing:
                 leaves = [
                     view.detach().requires_grad_() for view in self._optimizer.views(tensors["weights"])
                 ]
-                names = {id(parameter): name for name, parameter in self._objective.named_parameters()}
-                weights = {
-                    names[id(p)]: leaf for p, leaf in zip(self._optimizer.parameters, leaves, strict=True)
-                }
-                # The loss holds the model again, and tying would leave the stand-ins in it afterwards.
-                total, named = torch.func.functional_call(
-                    self._objective, weights | buffers, (batch,), tie_weights=False
+                total, named = self._objective.with_stand_ins(
+                    self._optimizer.parameters, leaves, buffers, batch
                 )
             else:
-                leaves = list(self._optimizer.parameters)
                 total, named = self._objective(batch)
             gradients = torch.autograd.grad(total, leaves, materialize_grads=True)
         self._metric_names = list(named)
-        gradient, metrics = (
-            torch.cat([part.flatten() for part in gradients]),
-            torch.stack(list(named.values())),
-        )
+        gradient = torch.cat([part.flatten() for part in gradients])
+        metrics = torch.stack(list(named.values()))
         if job == "gradient":
             return [gradient, metrics]
         return [torch.cat([metrics, self._optimizer.apply(tensors, gradient).unsqueeze(0)])]

@@ -1,5 +1,6 @@
 """A model and a TorchRL loss as one function of a batch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -42,3 +43,16 @@ class Objective(nn.Module):
             # mean(ratio - 1 - log ratio): unlike the loss's own estimate, it is never negative.
             metrics["kl"] = terms["mean_ratio"] - 1 + terms["kl_approx"]
         return total, {name: value.detach() for name, value in metrics.items()}
+
+    def with_stand_ins(
+        self,
+        parameters: Sequence[Tensor],
+        stand_ins: Sequence[Tensor],
+        buffers: dict[str, Tensor],
+        batch: TensorDict,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """`forward`, reading other tensors in place of `parameters` and the buffers, as tracing needs."""
+        names = {id(parameter): name for name, parameter in self.named_parameters()}
+        weights = {names[id(own)]: other for own, other in zip(parameters, stand_ins, strict=True)}
+        # The loss holds the model again, and tying would leave the stand-ins in it afterwards.
+        return torch.func.functional_call(self, weights | buffers, (batch,), tie_weights=False)

@@ -14,6 +14,7 @@ import torch
 from toolkit.errors import InputError
 
 FORMAT_VERSION = 1
+_REQUIRED = {"recipe", "config", "model", "model_state_dict", "optimizer_state_dict", "frames", "epochs"}
 Checkpoint = dict[str, Any]
 
 
@@ -64,6 +65,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise InputError(
             f"{path} has format {version}, newer than this toolkit's {FORMAT_VERSION}. Upgrade it."
         )
+    if missing := sorted(_REQUIRED - checkpoint.keys()):
+        raise InputError(f"{path} is not a whole checkpoint: it lacks {', '.join(missing)}.")
     return checkpoint
 
 

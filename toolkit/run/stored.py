@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from toolkit.config import RunConfig
 from toolkit.config.fields import Setting, check_all
-from toolkit.config.files import from_stored, require_trust
+from toolkit.config.files import from_stored, layered, require_trust
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError
 from toolkit.models import ActorCritic, Policy
@@ -60,8 +60,7 @@ def evaluate(
     stored = open_checkpoint(run, checkpoint)
     settings = from_stored(stored["config"])
     require_trust(settings, given, trust_code)
-    kwargs = settings["env_kwargs"] | given.get("env_kwargs", {})
-    settings |= given | {"env_kwargs": kwargs}
+    settings = layered(settings, given)
     limit = max_episode_steps or settings["eval_max_episode_steps"]
     source = EnvSource.from_settings(settings).for_evaluation(limit)
     model = _stored_model(stored, device)
