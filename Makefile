@@ -6,13 +6,13 @@ PYTHON := .venv/bin/python
 READY := .venv/.ready
 endif
 
-.PHONY: setup demo lint test test-all bench bench-systems scores
+.PHONY: setup demo lint test test-all bench bench-systems bench-reliability scores
 
 setup: $(READY)
 
 .venv/.ready: pyproject.toml .pins.txt
 	python3 -m venv .venv
-	$(PYTHON) -m pip install --quiet --constraint .pins.txt --editable ".[dev,bench,box2d,navigation]"
+	$(PYTHON) -m pip install --quiet --constraint .pins.txt --editable ".[dev,bench,atari,box2d,mujoco,navigation]"
 	touch $@
 
 demo: $(READY)
@@ -35,6 +35,9 @@ bench: $(READY)
 
 bench-systems: $(READY)
 	$(PYTHON) -m tests.bench.systems $(ARGS)
+
+bench-reliability: $(READY)
+	$(PYTHON) -m tests.bench.reliability $(ARGS)
 
 scores: $(READY)
 	$(PYTHON) -m tests.bench.scores $(ARGS)

@@ -53,8 +53,7 @@ class Config(CollectorConfig):
 def add_monte_carlo(batch: TensorDict, config: Config, ranks: Ranks) -> TensorDict:
     returns = reward2go(batch["next", "reward"], batch["next", "done"], config.gamma)
     if config.standardize_returns:
-        played = batch["collector", "mask"]
-        returns[played] = standardize(returns[played], ranks)
+        returns = standardize(returns, ranks, batch["collector", "mask"])
     return batch.set("value_target", returns).set("advantage", returns - batch["state_value"])
 
 
@@ -86,6 +85,7 @@ def train(config: Config) -> Result:
             lr = learner.schedule(run.progress)
             batch = add_values(model, batch)
             if config.returns == "gae":
+                buffer.empty()
                 buffer.extend(advantage(batch))  # whole rows, so gradients flow through all their steps
                 batch = buffer.sample()
             else:

@@ -65,7 +65,9 @@ def train(config: Config) -> Result:
             loss.clip_epsilon.fill_(clip)
 
             batch = advantage(add_values(model, batch))
-            batch["advantage"] = standardize(batch["advantage"], run.ranks)
+            played = batch.get(("collector", "mask"), None)  # some vector envs spend steps on resetting
+            batch["advantage"] = standardize(batch["advantage"], run.ranks, played)
+            buffer.empty()
             buffer.extend(learner.samples(batch, config.sequence))
             run.log(lr=lr, clip=clip, explained_variance=explained_variance(batch))
 

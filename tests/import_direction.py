@@ -13,7 +13,7 @@ LAYERS = [
     ["run"],
     ["collect", "learn"],
     ["envs", "models", "parallel"],
-    ["config", "spaces", "seeds", "forkserver"],
+    ["config", "spaces", "seeds", "forkserver", "user_code"],
     ["errors"],
 ]
 HEIGHT = {name: -row for row, names in enumerate(LAYERS) for name in names}

@@ -5,7 +5,7 @@ import time
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, Text
 
 
 class Counter(gymnasium.Env):
@@ -90,3 +90,47 @@ class Recall(Match):
             return super().step(action)
         self.waited = True
         return np.float32([0]), 0.0, False, False, {}
+
+
+class Everything(gymnasium.Env):
+    """Two steps. An image and a vector are shown at the first, and are answered at the second.
+
+    The answer is a choice and a number: the image's bright half, and the vector's sign. The mask always
+    forbids one wrong option, and taking it raises.
+    """
+
+    observation_space = Dict(
+        image=Box(0, 255, (6, 6, 1), np.uint8),
+        state=Dict(vector=Box(-1, 1, (2,))),
+        note=Text(5),
+        secret=Discrete(2),
+    )
+    action_space = Dict(pick=Discrete(3), push=Box(-1, 1, (1,)))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, self.sign, self.waited = (
+            int(self.np_random.integers(2)),
+            self.np_random.choice([-1, 1]),
+            False,
+        )
+        return self.show(1), {"action_mask": np.array([1, 1, 0])}
+
+    def show(self, strength):
+        image = np.zeros((6, 6, 1), np.uint8)
+        image[3 * self.side : 3 * self.side + 3] = 255 * strength
+        vector = np.float32([self.sign * strength, 0])
+        return {"image": image, "state": {"vector": vector}, "note": "hello", "secret": self.side}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        assert action["pick"] != 2
+        over, self.waited = self.waited, True
+        right = action["pick"] == self.side and action["push"][0] * self.sign > 0
+        return (
+            self.show(0),
+            float(over and right),
+            over,
+            False,
+            {"action_mask": np.array([not over] * 2 + [0])},
+        )

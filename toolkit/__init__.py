@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any
 from toolkit.errors import InputError
 
 if TYPE_CHECKING:
+    from toolkit.experiments.checking import check_env
     from toolkit.experiments.importing import import_checkpoint
     from toolkit.run import evaluate, load_policy
 
-__all__ = ["InputError", "evaluate", "import_checkpoint", "load_policy"]
+__all__ = ["InputError", "check_env", "evaluate", "import_checkpoint", "load_policy"]
 
 # Imported on first use, so that `toolkit --help` does not wait for torch.
 _LAZY = {
+    "check_env": "toolkit.experiments.checking",
     "evaluate": "toolkit.run",
     "import_checkpoint": "toolkit.experiments.importing",
     "load_policy": "toolkit.run",

@@ -1,21 +1,23 @@
 """How an env's spaces map to the tensors that networks and batches hold.
 
 Each leaf of an observation is one named array. An action is one row: the index of every discrete choice,
-then every continuous value.
+then every continuous value. A mask is one row with an entry for each option of each choice.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
 
-from toolkit.errors import InputError
+from toolkit.errors import InputError, suggest
 
 Path = tuple[str | int, ...]
 Arrays = dict[str, np.ndarray]
+MASK = "action_mask"
+_DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 @dataclass(frozen=True)
@@ -37,32 +39,54 @@ class Leaf:
 
 
 class Spaces:
-    """An env's observation and action spaces, with their layout as tensors."""
+    """An env's observation and action spaces, with their layout as tensors.
 
-    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-        self.observation_space = observation_space
-        self.action_space = action_space
-        self.leaves = [_observation_leaf(path, space) for path, space in _leaves(observation_space)]
-        if not isinstance(action_space, spaces.Box | spaces.Discrete):
-            raise InputError(f"The action space {action_space} is not supported. Use Box or Discrete.")
-        is_box = isinstance(action_space, spaces.Box)
-        self.choices: list[int] = [] if is_box else choice_counts(action_space)
-        self.continuous = math.prod(action_space.shape or ()) if is_box else 0
+    Keys are paths in the observation, such as `state/position`. `masked` says that the env gives masks.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        ignore_keys: Sequence[str] = (),
+        masked: bool = False,
+    ) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self._ignore_keys = list(ignore_keys)
+        found = list(_leaves(observation_space))
+        self.mask_in_observation = any(path[:1] == (MASK,) for path, _ in found)
+        ignored = _under(ignore_keys, [path for path, _ in found], "--ignore-keys")
+        self.leaves = [_leaf(p, space) for p, space in found if p not in ignored and p[:1] != (MASK,)]
+        if not self.leaves:
+            raise InputError("No part of the observation is left to learn from. Check --ignore-keys.")
+        self._parts: list[tuple[Path, Any]] = list(_leaves(action_space))
+        for _, part in self._parts:
+            if not isinstance(part, (spaces.Box, *_DISCRETE)):
+                raise InputError(f"Actions cannot be a {type(part).__name__}. Use Box or discrete spaces.")
+        self.choices = [count for _, part in self._parts for count in choice_counts(part)]
+        self.continuous = sum(math.prod(p.shape) for _, p in self._parts if isinstance(p, spaces.Box))
+        self.masked = bool(self.choices) and (masked or self.mask_in_observation)
         self.action_width = len(self.choices) + self.continuous
         self.action_dtype = np.dtype(np.float32 if self.continuous else np.int64)
         self.output_width = sum(self.choices) + self.continuous
+        self._first_options = np.cumsum([0, *self.choices[:-1]])
 
     @property
     def frame_bytes(self) -> int:
         """About how much one step takes in a batch, which holds the observations before and after it."""
         return 2 * sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.leaves) + 64
 
-    def empty_observations(self, *batch: int) -> Arrays:
-        return {leaf.key: np.zeros((*batch, *leaf.shape), leaf.dtype) for leaf in self.leaves}
+    def leaves_under(self, keys: Sequence[str], flag: str) -> list[Leaf]:
+        paths = _under(keys, [leaf.path for leaf in self.leaves], flag)
+        return [leaf for leaf in self.leaves if leaf.path in paths]
 
-    def check_observation(self, observation: Any) -> None:
+    def empty_observations(self, *batch: int) -> Arrays:
+        arrays = {leaf.key: np.zeros((*batch, *leaf.shape), leaf.dtype) for leaf in self.leaves}
+        return arrays | {MASK: np.ones((*batch, sum(self.choices)), bool)} if self.masked else arrays
+
+    def check_observation(self, observation: Any, leaves: Sequence[Leaf] | None = None) -> None:
         """NumPy would broadcast a wrong shape into a batch without a word."""
-        for leaf in self.leaves:
+        for leaf in self.leaves if leaves is None else leaves:
             try:
                 shape = np.shape(leaf.pick(observation))
             except (KeyError, IndexError, TypeError, ValueError):
@@ -76,55 +100,132 @@ class Spaces:
         for leaf in self.leaves:
             into[leaf.key][row] = leaf.pick(observation)
 
+    def mask_row(self, mask: Any) -> np.ndarray:
+        """A mask as one row. It may come flat already, or nested as the action space is."""
+        row = _flat_mask(mask, self.action_space)
+        if len(row) != sum(self.choices):
+            raise InputError(
+                f"The action mask has {len(row)} entries, but the actions have {sum(self.choices)}."
+            )
+        return row
+
+    def allows_an_action(self, masks: np.ndarray) -> np.ndarray:
+        """For each row of masks, whether every choice has an option."""
+        return np.asarray(np.logical_or.reduceat(masks, self._first_options, axis=-1).all(-1))
+
     def env_actions(self, rows: np.ndarray) -> Any:
         """One legal action for each row. The rows stay unclipped, because the loss needs their density."""
-        space: Any = self.action_space
-        if not self.continuous:
-            return (rows[:, 0] + space.start).tolist()
-        values = rows.reshape(-1, *space.shape)
-        if space.dtype.kind != "f":
-            values = np.rint(values)
-        return np.minimum(np.maximum(values, space.low), space.high).astype(space.dtype)
+        columns, choice, value = {}, 0, len(self.choices)
+        for path, part in self._parts:
+            width = math.prod(part.shape)
+            if isinstance(part, spaces.Box):
+                columns[path] = _clipped(rows[:, value : value + width], part)
+                value += width
+            else:
+                picked = rows[:, choice : choice + width].astype(np.int64).reshape(-1, *part.shape)
+                picked = (picked + getattr(part, "start", 0)).astype(part.dtype)
+                columns[path] = picked if part.shape else picked.tolist()
+                choice += width
+        if () in columns:
+            return columns[()]
+        return [_nested(self.action_space, (), columns, row) for row in range(len(rows))]
 
     def describe(self) -> dict[str, Any]:
         """Plain data from which `from_description` rebuilds these spaces with no env."""
-        return {"observation": _describe(self.observation_space), "action": _describe(self.action_space)}
+        both = {"observation": _describe(self.observation_space), "action": _describe(self.action_space)}
+        return both | {"ignore_keys": self._ignore_keys, "masked": self.masked}
 
     @classmethod
-    def from_description(cls, description: dict[str, Any]) -> "Spaces":
-        return cls(_rebuild(description["observation"]), _rebuild(description["action"]))
+    def from_description(cls, data: dict[str, Any]) -> "Spaces":
+        return cls(
+            _rebuild(data["observation"]), _rebuild(data["action"]), data["ignore_keys"], data["masked"]
+        )
 
     def fits(self, other: "Spaces", unread: tuple[str, ...] = ()) -> bool:
         """Whether a network built for `other`, which does not look at the keys `unread`, can act here."""
-        mine, theirs = (
-            [(x.key, x.kind, x.shape, getattr(x.space, "n", 0)) for x in s.leaves if x.key not in unread]
-            for s in (self, other)
-        )
-        return mine == theirs and (self.choices, self.continuous) == (other.choices, other.continuous)
+
+        def layout(own: Spaces) -> tuple[Any, ...]:
+            leaves = (leaf for leaf in own.leaves if leaf.key not in unread)
+            inputs = [(leaf.key, leaf.kind, leaf.shape, choice_counts(leaf.space)) for leaf in leaves]
+            return inputs, own.choices, own.continuous, own.masked
+
+        return layout(self) == layout(other)
 
 
 def choice_counts(space: Any) -> list[int]:
-    return [int(space.n)]
+    """How many options each discrete choice in a leaf space has."""
+    if isinstance(space, spaces.MultiBinary):
+        return [2] * math.prod(space.shape)
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.nvec.flatten().tolist()
+    return [int(space.n)] if isinstance(space, spaces.Discrete) else []
+
+
+def _children(space: Any) -> list[tuple[Any, Any]]:
+    return list(space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces))
 
 
 def _leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        children = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        for name, child in children:
+        for name, child in _children(space):
             yield from _leaves(child, (*path, name))
     else:
         yield path, space
 
 
-def _observation_leaf(path: Path, space: spaces.Space) -> Leaf:
-    key = "/".join(["observation", *map(str, path)])
-    if isinstance(space, spaces.Discrete):
+def _name(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
+def _under(keys: Sequence[str], paths: list[Path], flag: str) -> set[Path]:
+    matches = {key: {path for path in paths if f"{_name(path)}/".startswith(f"{key}/")} for key in keys}
+    for key, found in matches.items():
+        if not found:
+            names = [_name(path) for path in paths if path]
+            has = f"It has: {', '.join(names)}." if names else "It is not a Dict or a Tuple."
+            raise InputError(f"{flag}: the observation has no key {key!r}.{suggest(key, names)} {has}")
+    return set().union(*matches.values())
+
+
+def _leaf(path: Path, space: spaces.Space) -> Leaf:
+    key = _name(("observation", *path))
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return Leaf(key, path, "discrete", space, np.dtype(np.int64))
-    if not isinstance(space, spaces.Box):
-        raise InputError(f"{key} is a {type(space).__name__} space. Use Box or Discrete, or a Dict of them.")
-    if space.dtype == np.uint8 and len(space.shape) == 3:
+    if not isinstance(space, spaces.Box | spaces.MultiBinary):
+        fix = f"Leave it out with --ignore-keys {_name(path)}" if path else "Wrap the env to give numbers"
+        raise InputError(f"{key} is a {type(space).__name__} space, which a network cannot read. {fix}.")
+    is_picture = len(space.shape) in (3, 4) or (len(space.shape) == 2 and min(space.shape) >= 16)
+    if space.dtype == np.uint8 and is_picture:
         return Leaf(key, path, "image", space, np.dtype(np.uint8))
     return Leaf(key, path, "vector", space, np.dtype(np.float32))
+
+
+def _clipped(columns: np.ndarray, space: spaces.Box) -> Any:
+    values = columns.reshape(-1, *space.shape)
+    if values.dtype != space.dtype:
+        values = values.astype(np.float64) if np.dtype(space.dtype).kind == "f" else np.rint(values)
+    values = np.minimum(np.maximum(values, space.low), space.high).astype(space.dtype)
+    return values if space.shape else [np.asarray(value) for value in values]
+
+
+def _nested(space: Any, path: Path, columns: dict[Path, Any], row: int) -> Any:
+    if path in columns:
+        return columns[path][row]
+    children = {name: _nested(child, (*path, name), columns, row) for name, child in _children(space)}
+    return children if isinstance(space, spaces.Dict) else tuple(children.values())
+
+
+def _flat_mask(mask: Any, space: Any) -> np.ndarray:
+    if isinstance(mask, Mapping) and isinstance(space, spaces.Dict):
+        parts = [_flat_mask(mask.get(name), child) for name, child in _children(space)]
+    elif isinstance(mask, tuple | list) and any(part is None or not np.isscalar(part) for part in mask):
+        is_tuple = isinstance(space, spaces.Tuple) and len(space) == len(mask)
+        parts = [_flat_mask(part, space[i] if is_tuple else None) for i, part in enumerate(mask)]
+    elif mask is None:  # this part has no mask
+        return np.ones(sum(sum(choice_counts(leaf)) for _, leaf in _leaves(space)), bool)
+    else:
+        return np.asarray(mask, bool).reshape(-1)
+    return np.concatenate(parts)
 
 
 def _describe(space: Any) -> dict[str, Any]:
@@ -134,17 +235,31 @@ def _describe(space: Any) -> dict[str, Any]:
         return {"type": "Tuple", "spaces": [_describe(child) for child in space]}
     if isinstance(space, spaces.Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
-    low, high = ((b.flat[0] if (b == b.flat[0]).all() else b).tolist() for b in (space.low, space.high))
+    if isinstance(space, spaces.MultiDiscrete):
+        options = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"type": "MultiDiscrete", **options, "dtype": np.dtype(space.dtype).name}
+    if not isinstance(space, spaces.Box | spaces.MultiBinary):
+        return {"type": "Ignored"}
     shape = [int(size) for size in space.shape]
-    return {"type": "Box", "low": low, "high": high, "shape": shape, "dtype": space.dtype.name}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "shape": shape}
+    low, high = ((b.flat[0] if (b == b.flat[0]).all() else b).tolist() for b in (space.low, space.high))
+    return {"type": "Box", "low": low, "high": high, "shape": shape, "dtype": np.dtype(space.dtype).name}
 
 
 def _rebuild(data: dict[str, Any]) -> spaces.Space:
-    if data["type"] == "Dict":
-        return spaces.Dict([(name, _rebuild(child)) for name, child in data["spaces"].items()])
-    if data["type"] == "Tuple":
-        return spaces.Tuple(_rebuild(child) for child in data["spaces"])
-    if data["type"] == "Discrete":
-        return spaces.Discrete(data["n"], start=data["start"])
-    low, high = (np.full(data["shape"], data[bound], data["dtype"]) for bound in ("low", "high"))
-    return spaces.Box(low, high, dtype=data["dtype"])
+    match data["type"]:
+        case "Dict":
+            return spaces.Dict([(name, _rebuild(child)) for name, child in data["spaces"].items()])
+        case "Tuple":
+            return spaces.Tuple(_rebuild(child) for child in data["spaces"])
+        case "Discrete":
+            return spaces.Discrete(data["n"], start=data["start"])
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(data["nvec"], dtype=data["dtype"], start=data["start"])
+        case "MultiBinary":
+            return spaces.MultiBinary(data["shape"])
+        case "Box":
+            low, high = (np.full(data["shape"], data[bound], data["dtype"]) for bound in ("low", "high"))
+            return spaces.Box(low, high, dtype=data["dtype"])
+    return spaces.Space()

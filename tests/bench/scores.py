@@ -26,6 +26,8 @@ CASES = {
     "threaded-cartpole": ("threaded_ac --env CartPole-v1", 475),
     "reinforce-cartpole": ("reinforce", 195),
     "ppo-memory": ("ppo --preset cartpole-memory", 475),
+    "ppo-taxi": ("ppo --preset taxi", 7),
+    "ppo-minigrid": ("ppo --preset minigrid", 0.9),
     "a2c-series": ("a2c --ranks 2", 0.9 * 33),
     "a2c-no-memory": ("a2c --ranks 2 --core mlp", 0),
     "a2c-cartpole": ("a2c --env CartPole-v1 --collector async", 475),

@@ -3,6 +3,8 @@ import importlib
 
 import pytest
 import tomli_w
+from hypothesis import given
+from hypothesis import strategies as st
 
 from toolkit import InputError
 from toolkit.cli.recipes import recipe_sources
@@ -92,3 +94,33 @@ def test_env_kwargs_add_to_the_files_unless_given_empty(tmp_path):
     (tmp_path / "c.toml").write_text("env_kwargs = {a = 1, b = 2}")
     assert from_flags(f"--config {tmp_path}/c.toml --env-kwargs b=3").env_kwargs == {"a": 1, "b": 3}
     assert from_flags(f"--config {tmp_path}/c.toml --env-kwargs").env_kwargs == {}
+
+
+words = st.text(st.characters(codec="utf-8"), max_size=8).filter(lambda text: not text.startswith("-"))
+some_settings = st.fixed_dictionaries(
+    {},
+    optional={
+        "lr": st.floats(0, 1e9),
+        "seed": st.integers(0, 2**63 - 1),
+        "stop_at": st.none() | st.floats(-1e30, 1e30),
+        "hidden": st.lists(st.integers(1, 999), max_size=3),
+        "normalize": st.booleans(),
+        "optimizer": st.sampled_from(["adam", "sgd"]),
+        "env": words,
+        "ignore_keys": st.lists(words, max_size=2),
+        "env_kwargs": st.dictionaries(st.sampled_from("abc"), st.none() | st.booleans() | st.integers(-9, 9)),
+    },
+)
+
+
+@given(some_settings)
+def test_any_config_survives_toml_and_flags(tmp_path_factory, settings):
+    config, file = Config(preset="none", **settings), tmp_path_factory.getbasetemp() / "any.toml"
+    file.write_text(tomli_w.dumps(stored_settings(config)), encoding="utf-8")
+    flags = ["--preset", "none"]
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            value = [f"{key}={item}" for key, item in value.items()]
+        values = [] if isinstance(value, bool) else value if isinstance(value, list) else [value]
+        flags += [f"--{'no_' * (value is False)}{name}".replace("_", "-"), *map(str, values)]
+    assert Config.from_file(file) == parse_flags(Config, flags, "ppo") == config

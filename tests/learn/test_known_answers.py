@@ -2,6 +2,8 @@ import math
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from tensordict import TensorDict
 from torchrl.objectives import A2CLoss, ClipPPOLoss
 from torchrl.objectives.value import GAE
@@ -65,3 +67,30 @@ def test_standardize_and_explained_variance():
     assert standardize(torch.tensor([3.0])).tolist() == [0]
     columns = {"value_target": torch.tensor([0.0, 4.0]), "state_value": torch.tensor([1.0, 3.0])}
     assert explained_variance(TensorDict(columns)) == pytest.approx(0.75)
+
+
+@given(st.lists(st.sampled_from(["", "terminated", "truncated", "both"]), min_size=1, max_size=12))
+def test_advantages_equal_a_plain_loops_for_any_pattern_of_ends(ends):
+    _, model = make_model(small_config(env=Counter, normalize=False))
+    seen, final, rewards = torch.randn(3, len(ends), 1)
+    after = torch.stack(
+        [final[t] if end or t == len(ends) - 1 else seen[t + 1] for t, end in enumerate(ends)]
+    )
+    terminated, truncated = (
+        torch.tensor([[end in (kind, "both")] for end in ends]) for kind in ("terminated", "truncated")
+    )
+    outcome = {"observation": after, "reward": rewards, "terminated": terminated, "truncated": truncated}
+    columns = {
+        "observation": seen,
+        "action": torch.zeros(len(ends), 1),
+        "next": outcome | {"done": terminated | truncated},
+    }
+    batch = GAE(gamma=0.9, lmbda=0.8, value_network=None)(
+        add_values(model, TensorDict(columns, [len(ends)])[None])
+    )
+    advantage = 0
+    for t in reversed(range(len(ends))):
+        value, next_value = (model({"observation": o[t][None]})[1].item() for o in (seen, after))
+        error = rewards[t].item() + (0 if terminated[t] else 0.9 * next_value) - value
+        advantage = error + (0 if ends[t] else 0.9 * 0.8 * advantage)
+        assert batch["advantage"][0, t].item() == pytest.approx(advantage, abs=1e-4)

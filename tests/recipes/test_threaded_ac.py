@@ -85,7 +85,7 @@ def test_the_replay_ratio_sets_the_number_of_updates(tmp_path, ratio, updates):
 
 def test_replay_is_bounded_uint8_and_resumed(tmp_path):
     threaded_ac.train(config(replay_size=48, out=tmp_path))
-    images = last_checkpoint(tmp_path)["tracked"]["replay"]["observation"]
+    images = last_checkpoint(tmp_path)["tracked"]["replay"]["rows"]["observation"]
     assert (images.dtype, images.shape) == (torch.uint8, (12, 4, 3, 32, 32))
     threaded_ac.train(threaded_ac.Config(out=tmp_path, resume=True, frames=80))
     assert rows(tmp_path)[-1]["replay_frames"] == 48
@@ -101,7 +101,7 @@ def test_a_restored_memory_forgets_its_oldest_rows_first():
         if memory is second:
             second.load_state_dict(first.state_dict())
         memory.extend(TensorDict({"env": torch.tensor(numbers)[:, None]}, [len(numbers), 1]))
-    assert second.state_dict()["env"].flatten().tolist() == [2, 3, 4]
+    assert second.state_dict()["rows"]["env"].flatten().tolist() == [3, 4, 2]
 
 
 def test_an_error_in_either_thread_ends_the_run(tmp_path, monkeypatch):

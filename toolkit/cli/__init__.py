@@ -10,6 +10,7 @@ _COMMANDS = {
     "train": ("training", "RECIPE [FLAGS]", "Train an agent."),
     "resume": ("training", "RUN [FLAGS]", "Continue a run, to its budget or to a new --frames."),
     "eval": ("evaluating", "RUN [FLAGS]", "Score a run's policy."),
+    "check": ("checking", "ENV [FLAGS]", "Try an env, and say what is wrong with it."),
     "import": ("files", "FILE --out RUN", "Turn another program's checkpoint into a run."),
     "scenes": ("files", "--out DIR", "Generate rooms for the navigation task."),
     "list": ("recipes", "", "Show the recipes and their presets."),

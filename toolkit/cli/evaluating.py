@@ -17,6 +17,7 @@ _SETTINGS = [
     Setting("device", str, "cpu", "auto, cpu, cuda or cuda:N."),
     Setting("trust_code", bool, False, "Import the code that the run names."),
     *run_settings("env", "env_kwargs", "reset_kwargs", "scenes", "targets", "max_episode_steps"),
+    *run_settings("wrappers", "network", "encoder"),
 ]
 
 

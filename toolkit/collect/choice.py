@@ -27,6 +27,9 @@ class WorkerConfig(RunConfig):
     """Base of the configs of recipes with acting processes."""
 
     workers: int | None = setting(None, "Acting processes. By default one a core.", least=1, changeable=True)
+    worker_restarts: int = setting(
+        0, "Times to start anew after a worker fails or hangs.", least=0, changeable=True
+    )
     pin_cpus: bool = setting(False, "Pin the learner and each worker to one core.", changeable=True)
 
     def __post_init__(self) -> None:
@@ -56,7 +59,7 @@ def make_collector(
     ranks = ranks or Ranks()
     assignment = Assignment.for_learner(source, config, ranks)
     if config.collector == "inline":
-        return InlineCollector(assignment, model)
+        return InlineCollector(assignment, model, config.env_timeout)
     _require_shared_memory(source, config)
     if config.collector == "server":
         return ServerCollector(assignment, model, make_workers(config, ranks))
@@ -70,7 +73,10 @@ def episode_collector(
 ) -> Collector:
     """Plays one whole episode in each env for a batch. `("collector", "mask")` is false on the padding."""
     return InlineCollector(
-        Assignment.for_learner(source, config, ranks or Ranks()), model, whole_episodes=True
+        Assignment.for_learner(source, config, ranks or Ranks()),
+        model,
+        config.env_timeout,
+        whole_episodes=True,
     )
 
 
@@ -85,7 +91,7 @@ def replay_collector(
     assignment = Assignment.for_learner(source, config, Ranks())
     if threaded:
         return ThreadCollector(assignment, model, store, config.env_timeout)
-    return InlineCollector(assignment, model, store)
+    return InlineCollector(assignment, model, config.env_timeout, store)
 
 
 def make_workers(config: WorkerConfig, ranks: Ranks) -> Children:

@@ -4,9 +4,12 @@ from collections.abc import Callable
 
 from tensordict import TensorDict
 
-from toolkit.collect.protocol import Collected
+from toolkit.collect.positions import Positions
+from toolkit.collect.protocol import Collected, frames_in
 from toolkit.collect.rollout import Assignment, Rollout
+from toolkit.envs.batch import EnvBatch
 from toolkit.models import ActorCritic
+from toolkit.parallel.watchdog import watchdog
 
 
 class InlineCollector:
@@ -14,28 +17,29 @@ class InlineCollector:
         self,
         assignment: Assignment,
         model: ActorCritic,
+        timeout: float,
         store: Callable[[TensorDict], object] = lambda batch: None,
         whole_episodes: bool = False,
     ) -> None:
-        self._assignment, self._model, self._store = assignment, model, store
+        self._assignment, self._model, self._timeout, self._store = assignment, model, timeout, store
         self._whole_episodes = whole_episodes
         self._rollout: Rollout | None = None
         self._version = 0
 
-    def start(self, frames: int) -> None:
-        assignment = self._assignment.after(frames)
-        self._rollout = Rollout(assignment.make_envs(), assignment, self._model)
+    def start(self, frames: int, positions: Positions | None = None) -> None:
+        assignment = self._assignment.after(frames, positions)
+        # Whole episodes need each env alone, so that it can wait for the others.
+        envs = assignment.make_envs(EnvBatch) if self._whole_episodes else assignment.make_envs()
+        self._rollout = Rollout(envs, assignment, self._model)
 
     def collect(self) -> Collected:
-        assert self._rollout is not None, "start() comes first"
-        if self._whole_episodes:
-            batch = self._rollout.play_episodes(self._version)
-            frames = int(batch["collector", "mask"].sum())
-        else:
-            batch = self._rollout.play(self._version)
-            frames = batch.numel()
+        rollout = self._rollout
+        assert rollout is not None, "start() comes first"
+        with watchdog("The env", self._timeout) as beat:
+            batch = (rollout.play_episodes if self._whole_episodes else rollout.play)(self._version, beat)
         self._store(batch)
-        return Collected(batch, frames, self._rollout.envs.take_episodes(), {"policy_lag": 0.0})
+        episodes, metrics = rollout.envs.take_episodes(), {"policy_lag": 0.0}
+        return Collected(batch, frames_in(batch), episodes, metrics, 1, rollout.positions(), rollout.restored)
 
     def update_weights(self) -> None:
         self._version += 1

@@ -4,6 +4,7 @@ from typing import NamedTuple, Protocol
 
 from tensordict import TensorDict
 
+from toolkit.collect.positions import Positions
 from toolkit.envs.batch import Episode
 
 
@@ -13,11 +14,16 @@ class Collected(NamedTuple):
     episodes: list[Episode]
     metrics: dict[str, float]
     batches: int = 1
+    positions: Positions | None = None  # where the envs now stand, if `start` could put them back there
+    restored: bool = False  # whether `start` did put them back
 
 
 class Collector(Protocol):
-    def start(self, frames: int) -> None:
-        """Start the envs, for a run that has `frames` behind it. The model now holds its first weights."""
+    def start(self, frames: int, positions: Positions | None = None) -> None:
+        """Start the envs, for a run that has `frames` behind it.
+
+        The model now holds its first weights. After `close`, this starts the envs again.
+        """
 
     def collect(self) -> Collected:
         """Wait for the next batch."""
@@ -27,3 +33,8 @@ class Collector(Protocol):
 
     def close(self) -> None:
         """End the envs and any processes. It is safe at any point after `start` is called."""
+
+
+def frames_in(batch: TensorDict) -> int:
+    played = batch.get(("collector", "mask"), None)
+    return batch.numel() if played is None else int(played.sum())

@@ -2,14 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
+from toolkit.collect.positions import ActionLog, Positions
 from toolkit.config import RunConfig
 from toolkit.envs import EnvSource
 from toolkit.envs.batch import EnvBatch, Step
+from toolkit.envs.vector import make_batch
 from toolkit.models import ActorCritic
 from toolkit.models.acting import Acting
 from toolkit.models.distribution import draw_noise
@@ -32,14 +35,15 @@ class Assignment:
     seed: int
     reward_clip: float | None = None
     frames_done: int = 0
+    positions: Positions | None = None
 
     @classmethod
     def for_learner(cls, source: EnvSource, config: RunConfig, ranks: Ranks) -> "Assignment":
         indices = range(ranks.rank * config.envs, (ranks.rank + 1) * config.envs)
         return cls(source, indices, config.steps, config.gamma, config.seed, config.reward_clip)
 
-    def after(self, frames: int) -> "Assignment":
-        return dataclasses.replace(self, frames_done=frames)
+    def after(self, frames: int, positions: Positions | None = None) -> "Assignment":
+        return dataclasses.replace(self, frames_done=frames, positions=positions)
 
     def split(self, parts: int) -> list["Assignment"]:
         edges = [len(self.indices) * part // parts for part in range(parts + 1)]
@@ -50,8 +54,8 @@ class Assignment:
         # With the frame count in them, a resumed run does not play its first episodes again.
         return [derive_seed(self.seed, stream, index, self.frames_done) for index in self.indices]
 
-    def make_envs(self) -> EnvBatch:
-        return EnvBatch(self.source, self.seeds(Stream.ENV), self.indices.start)
+    def make_envs(self, make: Callable[..., EnvBatch] = make_batch) -> EnvBatch:
+        return make(self.source, self.seeds(Stream.ENV), self.indices.start)
 
 
 class Recorder:
@@ -80,17 +84,28 @@ class Recorder:
         """The steps since the last call, as arrays of shape (envs, steps, ...) under TorchRL's keys."""
         before, after = self._before, self._after
         self._before, self._after = [], []
-        observations, *signals = zip(*after, strict=True)
+        observations, *signals, played = zip(*after, strict=True)
         rewards, terminated, truncated = (_by_env(column)[..., None] for column in signals)
         columns: dict = {key: _by_env([step[key] for step in before]) for key in before[0]}
         columns |= {("next", key): _by_env([step[key] for step in observations]) for key in observations[0]}
         if "next_core_state" in columns:
             columns["next", "core_state"] = columns.pop("next_core_state")
+        if played[0] is not None:
+            columns["collector", "mask"] = _by_env(played)
         ends = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
         columns |= {("next", key): value for key, value in {"reward": rewards, **ends}.items()}
         columns["discounted_return"] = self._discounted_returns(rewards[..., 0], columns["is_init"][..., 0])
         columns["env"] = np.repeat(np.array(self._assignment.indices)[:, None], len(after), 1)
         return columns
+
+    def state(self, row: int) -> dict[str, Any]:
+        return {
+            "noise": self._generators[row].bit_generator.state,
+            "discounted": float(self._discounted[row]),
+        }
+
+    def load_state(self, row: int, state: dict[str, Any]) -> None:
+        self._generators[row].bit_generator.state, self._discounted[row] = state["noise"], state["discounted"]
 
     def _discounted_returns(self, rewards: np.ndarray, is_init: np.ndarray) -> np.ndarray:
         """The discounted sum of each episode's rewards so far. Its spread scales the rewards."""
@@ -115,24 +130,48 @@ class Rollout:
         self._steps = assignment.steps
         self._recorder = Recorder(envs, assignment)
         self._acting = Acting(model, envs.size)
+        self._indices, self._log = assignment.indices, ActionLog(envs)
+        self.restored = self._restore(assignment)
 
-    def play(self, version: int, beat: Callable[[], None] = lambda: None) -> TensorDict:
+    def positions(self) -> Positions | None:
+        """All that a later run needs to play the batches that this one would play next."""
+        if (positions := self._log.positions()) is None:
+            return None
+        return {
+            index: position | self._recorder.state(row) | {"core_state": self._acting.state[row]}
+            for row, (index, position) in enumerate(zip(self._indices, positions, strict=True))
+        }
+
+    def _restore(self, assignment: Assignment) -> bool:
+        known = assignment.positions or {}
+        if assignment.source.vectorized or not known.keys() >= set(self._indices):
+            return False
+        if not self._log.restore([known[index] for index in self._indices]):
+            self.envs.reset(dict(enumerate(assignment.seeds(Stream.ENV))))
+            return False
+        for row, index in enumerate(self._indices):
+            self._recorder.load_state(row, known[index])
+            self._acting.state[row] = known[index]["core_state"]
+        return True
+
+    def play(self, version: int, beat: Callable[[], object] = lambda: None) -> TensorDict:
         """One batch from the model's present weights. `beat` is called at every step."""
         for noise in self._acting.scale_noise(self._recorder.noise(self._steps)):
             self._recorder.step(self._acting.act(self.envs.observations, noise, self.envs.is_init))
             beat()
         return self._batch(version)
 
-    def play_episodes(self, version: int) -> TensorDict:
+    def play_episodes(self, version: int, beat: Callable[[], object] = lambda: None) -> TensorDict:
         """One whole episode in each env, padded with zero rewards to the length of the longest."""
         envs, playing = self.envs, np.ones(self.envs.size, bool)
-        envs.reset(dict.fromkeys(np.flatnonzero(~envs.is_init).tolist()))
         for _ in range(_LONGEST_EPISODE // _NOISE_STEPS):
             for noise in self._acting.scale_noise(self._recorder.noise(_NOISE_STEPS)):
                 decision = self._acting.act(envs.observations, noise, envs.is_init) | {"mask": playing}
                 step = self._recorder.step(decision, np.flatnonzero(playing).tolist())
                 playing = playing & ~(step.terminated | step.truncated)
+                beat()
                 if not playing.any():
+                    envs.reset(dict.fromkeys(range(envs.size)))
                     return self._batch(version).rename_key_("mask", ("collector", "mask"))
         raise RuntimeError(
             f"An episode has not ended in {_LONGEST_EPISODE:,} steps. Set --max-episode-steps."
@@ -141,6 +180,7 @@ class Rollout:
     def _batch(self, version: int) -> TensorDict:
         columns = self._recorder.take()
         columns["action_log_prob"] = self._acting.log_prob(columns.pop("outputs"), columns["action"])
+        self._log.extend(columns["action"])
         columns["policy_version"] = np.full_like(columns["env"], version)
         return as_batch(columns)
 

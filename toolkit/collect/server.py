@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from toolkit import forkserver
-from toolkit.collect.protocol import Collected
+from toolkit.collect.protocol import Collected, frames_in
 from toolkit.collect.rollout import Assignment, Recorder, as_batch
 from toolkit.envs.batch import Episode
 from toolkit.models import ActorCritic
@@ -38,7 +38,7 @@ class ServerCollector:
         self._rows: deque[dict] = deque()
         self._version = 0
 
-    def start(self, frames: int) -> None:
+    def start(self, frames: int, positions: object = None) -> None:
         assignment, spaces = self._assignment.after(frames), self._model.spaces
         self._acting = Acting(self._model, self._size)
         self._states = self._acting.state.copy()
@@ -53,7 +53,7 @@ class ServerCollector:
         requests = spaces.empty_observations(self._size) | {"is_init": np.zeros(self._size, bool)}
         shared = _share(requests), _share(answers)
         self._requests, self._answers = ({k: v.numpy() for k, v in part.items()} for part in shared)
-        shares = assignment.split(len(self._children.links))
+        shares = assignment.split(self._children.count)
         self._groups = [np.array(share.indices) - assignment.indices.start for share in shares]
         jobs = zip(shares, self._groups, strict=True)
         self._children.start(_play, [(cloudpickle.dumps(share), group, *shared) for share, group in jobs])
@@ -81,7 +81,7 @@ class ServerCollector:
         metrics = {"policy_lag": self._version - float(batch["policy_version"].double().mean())}
         if sizes:
             metrics |= {"server_batch": float(np.mean(sizes)), "server_wait_ms": 1000 * float(np.mean(waits))}
-        return Collected(batch, batch.numel(), episodes, metrics)
+        return Collected(batch, frames_in(batch), episodes, metrics)
 
     def update_weights(self) -> None:
         self._version += 1  # the server acts with the learner's own model

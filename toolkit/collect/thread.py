@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from tensordict import TensorDict
 
-from toolkit.collect.protocol import Collected
+from toolkit.collect.protocol import Collected, frames_in
 from toolkit.collect.rollout import Assignment, Rollout
 from toolkit.models import ActorCritic
 from toolkit.parallel.processes import WorkerFailed
@@ -42,7 +42,7 @@ class ThreadCollector:
         self._closed = False
         self._thread: threading.Thread | None = None
 
-    def start(self, frames: int) -> None:
+    def start(self, frames: int, positions: object = None) -> None:
         self._weights.write(self._model, 0)
         arguments = (self._assignment.after(frames), copy.deepcopy(self._model))
         if self._model.device.type == "cuda":
@@ -96,7 +96,7 @@ class ThreadCollector:
                     self._weights.read(model, version)
                 batch = rollout.play(version, self._beat)
                 self._store(batch)
-                self._results.put(Collected(batch, batch.numel(), envs.take_episodes(), {}))
+                self._results.put(Collected(batch, frames_in(batch), envs.take_episodes(), {}))
         except BaseException as error:
             self._results.put(error)
         finally:

@@ -10,7 +10,8 @@ from toolkit.config.fields import check_all, setting, settings_of
 from toolkit.config.files import layered, pick_preset, read_toml, require_trust, to_stored
 from toolkit.errors import InputError
 
-Env = str | Callable[..., Any]
+_NameOrCallable = str | Callable[..., Any]
+Env = _NameOrCallable
 Activation = Literal["tanh", "relu", "leaky-relu", "elu", "sigmoid"]
 Optimizer = Literal["adam", "rmsprop", "rmsprop-tf", "adagrad", "sgd"]
 # These say how one command was started, not what the run is.
@@ -61,6 +62,13 @@ class RunConfig(metaclass=_Resolving):
     actions: int | None = setting(None, "How many actions a plain env has, if it does not say.", least=1)
     scenes: str | None = setting(None, "Navigation: a folder of .h5 scenes.", changeable=True)
     targets: tuple[str, ...] = setting((), "Navigation: scene:id,id for each scene.", changeable=True)
+    wrappers: tuple[_NameOrCallable, ...] = setting(
+        (), "Gymnasium's by name, or module:Name; arguments as 'Name(key=value)'.", changeable=True
+    )
+    frame_stack: int = setting(1, "Show this many of the last observations.", least=1)
+    atari: bool = setting(False, "Skip four frames, and make them 84x84 and grey.")
+    vectorized: bool = setting(False, "Use the env's native vector form.", changeable=True)
+    ignore_keys: tuple[str, ...] = setting((), "Observation keys to leave out.")
     max_episode_steps: int | None = setting(None, "Cut episodes at this length.", least=1)
     frames: int = setting(1_000_000, "Agent steps to train for.", least=1, changeable=True)
     stop_at: float | None = setting(None, "Stop when the running return passes this.", changeable=True)
@@ -68,7 +76,12 @@ class RunConfig(metaclass=_Resolving):
     envs: int = setting(8, "Envs for each learner.", least=1)
     steps: int = setting(128, "Steps of each env in one batch.", least=1)
 
-    network: Literal["towers", "siamese"] = setting("towers", "siamese is for navigation.")
+    network: _NameOrCallable = setting(
+        "towers", "towers, siamese, or your own as module:callable.", changeable=True
+    )
+    encoder: _NameOrCallable | None = setting(None, "Your own encoder, as module:callable.", changeable=True)
+    critic_keys: tuple[str, ...] = setting((), "Observation keys that only the critic sees.")
+    init_from: str | None = setting(None, "Start from this run's weights, where they fit.", changeable=True)
     scene_heads: bool = setting(True, "Give each scene its own head of the siamese network.")
     hidden: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", least=1)
     activation: tuple[Activation, ...] = setting(("tanh",), "One for all hidden layers, or one for each.")

@@ -115,7 +115,9 @@ class _Expected(Exception):
 def _convert(kind: Any, value: Any) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        if type(None) in arguments and (value is None or str(value).lower() == "none"):
+        if type(None) in arguments and (
+            value is None or (isinstance(value, str) and value.lower() == "none")
+        ):
             return None
         if callable(value) and any(typing.get_origin(option) is Callable for option in arguments):
             return value

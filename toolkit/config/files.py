@@ -62,12 +62,16 @@ def is_placeholder(value: Any) -> bool:
 
 def require_trust(stored: Mapping[str, Any], given: Mapping[str, Any], trust_code: bool) -> None:
     """Refuse to import code that only a stored run names."""
-    env = stored.get("env", "")
-    if "env" not in given and ":" in env and not trust_code:
-        raise InputError(
-            f"This run's env, {env!r}, is code that would be imported. "
-            "Name it again with --env, or pass --trust-code."
-        )
+    for name in ("env", "wrappers", "network", "encoder"):
+        value = stored.get(name)
+        code = [
+            entry for entry in (value if isinstance(value, list | tuple) else [value]) if ":" in str(entry)
+        ]
+        if code and name not in given and not trust_code:
+            raise InputError(
+                f"This run's {name}, {code[0]!r}, is code that would be imported. "
+                f"Name it again with --{name}, or pass --trust-code."
+            )
 
 
 def presets_of(recipe: str) -> dict[str, dict[str, Any]]:

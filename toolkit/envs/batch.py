@@ -1,15 +1,19 @@
 """Several envs stepped as one, in NumPy."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 
+from toolkit.envs.masks import MaskReader, mask_reader
 from toolkit.envs.source import EnvSource
-from toolkit.spaces import Arrays
+from toolkit.spaces import MASK, Arrays
 
 Episode = dict[str, float]
+# What makes an episode begin as it did: a seed, or the state of the env's generator. None is unknown.
+Start = int | dict[str, Any] | None
 
 
 class Step(NamedTuple):
@@ -19,6 +23,7 @@ class Step(NamedTuple):
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+    played: np.ndarray | None = None  # where not all envs take every step, which did
 
 
 class EnvBatch:
@@ -29,32 +34,42 @@ class EnvBatch:
     """
 
     def __init__(self, source: EnvSource, seeds: Sequence[int], first_index: int = 0) -> None:
-        self.spaces = source.spaces
-        self.size = len(seeds)
-        self.first_index = first_index
-        self._envs = [source.make() for _ in seeds]
-        self._returns = [0.0] * self.size
-        self._lengths = [0] * self.size
+        self.spaces, self.size, self.first_index = source.spaces, len(seeds), first_index
+        self._returns, self.lengths = [0.0] * self.size, [0] * self.size
+        self.starts: list[Start] = [None] * self.size
         self._episodes: list[Episode] = []
         self.observations = self.spaces.empty_observations(self.size)
         self.is_init = np.ones(self.size, bool)
+        self._open(source, seeds)
+
+    def _open(self, source: EnvSource, seeds: Sequence[int]) -> None:
+        self._envs = [source.make() for _ in seeds]
+        self._mask_readers: dict[int, MaskReader | None] = {}
         self.reset(dict(enumerate(seeds)))
 
-    def reset(self, seeds: dict[int, int | None]) -> None:
+    def reset(self, seeds: Mapping[int, int | None]) -> None:
         """Start a new episode in each of the rows that `seeds` names."""
         self.observations = {key: array.copy() for key, array in self.observations.items()}
-        self.is_init = self.is_init.copy()
+        self.is_init, fresh = self.is_init.copy(), np.zeros(self.size, bool)
         for row, seed in seeds.items():
+            env = self._envs[row]
+            self.starts[row] = _generator_state(env) if seed is None else seed
             try:
-                observation, _ = self._envs[row].reset(seed=seed)
+                observation, info = env.reset(seed=seed)
                 if seed is not None:
                     self.spaces.check_observation(observation)
+                    self._mask_readers[row] = (
+                        mask_reader(env, self.spaces, info) if self.spaces.masked else None
+                    )
                 self.spaces.write_observation(observation, self.observations, row)
+                if read_mask := self._mask_readers[row]:
+                    self.observations[MASK][row] = self.spaces.mask_row(read_mask(observation, info))
             except Exception as error:
                 error.add_note(f"Raised by env {self.first_index + row} in reset().")
                 raise
-            self._returns[row], self._lengths[row], self.is_init[row] = 0.0, 0, True
-        self._require_finite(self.observations)
+            self._returns[row], self.lengths[row] = 0.0, 0
+            self.is_init[row] = fresh[row] = True
+        self._require_usable(self.observations, fresh)
 
     def step(self, actions: np.ndarray, rows: Sequence[int] | None = None, reset: bool = True) -> Step:
         """Step all envs, or only `rows`. `self.observations` is then what the next actions answer."""
@@ -63,13 +78,16 @@ class EnvBatch:
         rewards = np.zeros(self.size, np.float32)
         terminated, truncated = np.zeros((2, self.size), bool)
         ended: dict[int, int | None] = {}
-        write, returns, lengths = self.spaces.write_observation, self._returns, self._lengths
+        write, returns, lengths = self.spaces.write_observation, self._returns, self.lengths
         for row in range(self.size) if rows is None else rows:
             lengths[row] += 1
             try:
                 observation, reward, is_terminal, is_cut, info = self._envs[row].step(env_actions[row])
                 write(observation, observations, row)
                 rewards[row] = reward = float(reward)
+                # Nothing is chosen after the end, so a final observation needs no mask.
+                if (read_mask := self._mask_readers[row]) and not (is_terminal or is_cut):
+                    observations[MASK][row] = self.spaces.mask_row(read_mask(observation, info))
             except Exception as error:
                 error.add_note(
                     f"Raised by env {self.first_index + row} at step {lengths[row]} of an episode."
@@ -79,16 +97,35 @@ class EnvBatch:
             if is_terminal or is_cut:
                 terminated[row], truncated[row], ended[row] = is_terminal, is_cut, None
                 self._episodes.append(self.episode(row, info))
-        self._require_finite({"reward": rewards, **observations})
+        self._require_usable({"reward": rewards, **observations}, True)
         self.observations, self.is_init = observations, np.zeros(self.size, bool)
         if ended and reset:
             self.reset(ended)
         return Step(observations, rewards, terminated, truncated)
 
+    def replay(self, starts: Sequence[Start], actions: Sequence[np.ndarray], expected: Arrays) -> bool:
+        """Play each env's episode again from its start. Returns whether all arrive at `expected`."""
+        for env, start in zip(self._envs, starts, strict=True):
+            if isinstance(start, dict):
+                env.unwrapped.np_random = np.random.default_rng()
+                env.unwrapped.np_random.bit_generator.state = start
+        self.reset({row: start if isinstance(start, int) else None for row, start in enumerate(starts)})
+        reached = self.observations
+        for step in range(max(map(len, actions))):
+            rows = [row for row in range(self.size) if step < len(actions[row])]
+            taken = np.zeros((self.size, self.spaces.action_width), self.spaces.action_dtype)
+            taken[rows] = [actions[row][step] for row in rows]
+            for key, array in self.step(taken, rows, reset=False).observations.items():
+                reached[key][rows] = array[rows]
+            if self.take_episodes():  # it ended sooner than it did before
+                return False
+        self.observations, self.is_init = reached, np.array(self.lengths) == 0
+        return all(np.array_equal(reached[key], expected[key]) for key in reached)
+
     def episode(self, row: int, info: dict[str, Any]) -> Episode:
         """A row's episode so far, with the numbers in its last `info`."""
         numeric = {str(k): float(v) for k, v in info.items() if isinstance(v, numbers.Real | np.bool_)}
-        return numeric | {"return": self._returns[row], "length": self._lengths[row]}
+        return numeric | {"return": self._returns[row], "length": self.lengths[row]}
 
     def take_episodes(self) -> list[Episode]:
         """The episodes that have ended since the last call, in order."""
@@ -102,11 +139,19 @@ class EnvBatch:
         for env in self._envs:
             env.close()
 
-    def _require_finite(self, arrays: Arrays) -> None:
+    def _require_usable(self, arrays: Arrays, acting: np.ndarray | bool) -> None:
+        """Stop on numbers that are not finite, or a mask that leaves an `acting` env no action."""
         for key, array in arrays.items():
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 row = int(np.argwhere(~np.isfinite(array))[0, 0])
-                raise FloatingPointError(
-                    f"Env {self.first_index + row} gave a NaN or infinite {key} "
-                    f"at step {self._lengths[row]} of an episode."
-                )
+                raise FloatingPointError(self._blame(row, f"a NaN or infinite {key}"))
+        if MASK in arrays and (stuck := acting & ~self.spaces.allows_an_action(arrays[MASK])).any():
+            raise RuntimeError(self._blame(int(stuck.argmax()), "a mask that allows no action"))
+
+    def _blame(self, row: int, what: str) -> str:
+        return f"Env {self.first_index + row} gave {what} at step {self.lengths[row]} of an episode."
+
+
+def _generator_state(env: gymnasium.Env) -> Start:
+    generator = getattr(getattr(env.unwrapped, "np_random", None), "bit_generator", None)
+    return dict(generator.state) if isinstance(generator, np.random.PCG64) else None

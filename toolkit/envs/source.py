@@ -1,34 +1,34 @@
 """From any form of `--env` to Gymnasium envs, in any process."""
 
 import copy
-import functools
-import hashlib
-import importlib
-import importlib.util
 import inspect
-import os
-import sys
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from types import ModuleType
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
+from torchrl.envs import EnvBase
 
 from toolkit.config.files import is_placeholder
+from toolkit.envs.from_torchrl import FromTorchRL
+from toolkit.envs.masks import mask_reader
 from toolkit.envs.plain import PlainEnv
+from toolkit.envs.single import SingleEnv
+from toolkit.envs.wrappers import Wrapper, resolve_wrappers
 from toolkit.errors import InputError, missing_extra, suggest
 from toolkit.spaces import Spaces
+from toolkit.user_code import callables_in, import_callable, import_module
 
 _EXTRAS = ("box2d", "mujoco")
+_OPTIONS = ("reset_kwargs", "actions", "ignore_keys", "wrappers", "frame_stack", "atari", "vectorized")
 
 
 class EnvSource:
     """Makes envs from a Gymnasium id, `module:Id`, `module:callable`, `file.py:callable` or a callable.
 
-    Building one makes a trial env, so a wrong name or argument is refused before any worker starts.
+    Building one makes a trial env, so a wrong name or argument is refused before any worker starts. The
+    keywords are the flags of the same names.
     """
 
     def __init__(
@@ -39,22 +39,38 @@ class EnvSource:
         *,
         reset_kwargs: Mapping[str, Any] | None = None,
         actions: int | None = None,
+        ignore_keys: Sequence[str] = (),
+        wrappers: Sequence[str | Wrapper] = (),
+        frame_stack: int = 1,
+        atari: bool = False,
+        vectorized: bool = False,
     ) -> None:
         self.name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
-        self._kwargs = dict(kwargs or {})
-        self._max_episode_steps = max_episode_steps
+        self._kwargs, self._max_episode_steps = dict(kwargs or {}), max_episode_steps
         self._reset_kwargs, self._actions = dict(reset_kwargs or {}), actions
         self._evaluates = False
-        for name, value in {"env": env, **self._kwargs, **self._reset_kwargs}.items():
+        named = [("env", env), *self._kwargs.items(), *self._reset_kwargs.items()]
+        for name, value in [*named, *(("wrapper", wrapper) for wrapper in wrappers)]:
             if is_placeholder(value):
                 raise InputError(
-                    f"This run's {name} was a Python object, which is never stored. "
-                    "Give it again, with --env and --env-kwargs or from Python."
+                    f"This run's {name} was a Python object, which is never stored. Give it again."
                 )
         self._maker = _resolve(env) if isinstance(env, str) else env
+        self._wrappers = resolve_wrappers(wrappers, frame_stack, atari)
+        if atari and isinstance(self._maker, EnvSpec) and "frameskip" in self._maker.kwargs:
+            self._kwargs.setdefault("frameskip", 1)  # the preprocessing does the skipping
+        self.vectorized = vectorized or _takes_num_envs(self._maker)
+        if self.vectorized:
+            self._check_vectorized()
         with self._make_trial() as trial:
-            self.spaces = Spaces(trial.observation_space, trial.action_space)
-            spec = trial.spec
+            self.spaces = Spaces(trial.observation_space, trial.action_space, ignore_keys)
+            observation, info = trial.reset(seed=0)
+            self.spaces.check_observation(observation)
+            if read_mask := mask_reader(trial, self.spaces, info):
+                self.spaces = Spaces(trial.observation_space, trial.action_space, ignore_keys, masked=True)
+                if self.spaces.masked:
+                    self.spaces.mask_row(read_mask(observation, info))
+            spec = self._maker if isinstance(self._maker, EnvSpec) else trial.spec
         self.step_limit = max_episode_steps or (spec.max_episode_steps if spec else None)
         self.reward_threshold = spec.reward_threshold if spec else None
 
@@ -62,9 +78,9 @@ class EnvSource:
     def from_settings(cls, settings: Mapping[str, Any]) -> "EnvSource":
         """The env that a config's values describe."""
         navigation = {name: settings[name] for name in ("scenes", "targets") if settings[name]}
-        plain = {name: settings[name] for name in ("reset_kwargs", "actions")}
+        options = {name: settings[name] for name in _OPTIONS}
         return cls(
-            settings["env"], settings["env_kwargs"] | navigation, settings["max_episode_steps"], **plain
+            settings["env"], settings["env_kwargs"] | navigation, settings["max_episode_steps"], **options
         )
 
     def for_evaluation(self, max_episode_steps: int | None = None) -> "EnvSource":
@@ -76,33 +92,56 @@ class EnvSource:
         return source
 
     def make(self) -> gymnasium.Env:
-        env = self._make()
+        env = self._make_bare()
         if self._evaluates and (prepare := getattr(env.unwrapped, "use_for_evaluation", None)):
             prepare(self.step_limit)
         if (self._reset_kwargs or self._actions) and not isinstance(env.unwrapped, PlainEnv):
             raise InputError(f"{self.name} is a Gymnasium env, so leave out --reset-kwargs and --actions.")
-        return env
-
-    def _make(self) -> gymnasium.Env:
-        if isinstance(self._maker, EnvSpec):
-            limit = self._max_episode_steps
-            return gymnasium.make(self._maker, limit, disable_env_checker=True, **self._kwargs)
-        env = self._maker(**self._kwargs)
-        if not isinstance(env, gymnasium.Env):
-            if isinstance(env, gymnasium.vector.VectorEnv) or not (
-                hasattr(env, "reset") and hasattr(env, "step")
-            ):
-                raise InputError(
-                    f"{self.name} returned a {type(env).__name__}, not one env with reset and step."
-                )
-            action_space = gymnasium.spaces.Discrete(self._actions) if self._actions else None
-            env = PlainEnv(env, action_space=action_space, reset_kwargs=self._reset_kwargs)
+        for wrap in self._wrappers:
+            env = wrap(env)
+        # Outside the wrappers, so that the limit counts the agent's steps even if they skip frames.
         return gymnasium.wrappers.TimeLimit(env, self._max_episode_steps) if self._max_episode_steps else env
+
+    def make_vector(self, size: int) -> VectorEnv:
+        """One native vector env. Only for a source that is `vectorized`."""
+        if not isinstance(self._maker, EnvSpec):
+            return self._maker(**self._kwargs | {"num_envs": size})
+        limit: dict[str, Any] = (
+            {"max_episode_steps": self._max_episode_steps} if self._max_episode_steps else {}
+        )
+        return gymnasium.make_vec(self._maker, size, "vector_entry_point", **self._kwargs | limit)
 
     def register_here(self) -> None:
         """Let this process find the env by name, if only the process that made this source could."""
         if isinstance(self._maker, EnvSpec):
             gymnasium.registry.setdefault(self._maker.id, self._maker)
+
+    def _make_bare(self) -> gymnasium.Env:
+        if self.vectorized:
+            return SingleEnv(self.make_vector(1))
+        if isinstance(self._maker, EnvSpec):
+            own_limit = -1 if self._max_episode_steps else None  # -1 leaves the registered limit out
+            return gymnasium.make(self._maker, own_limit, disable_env_checker=True, **self._kwargs)
+        env = self._maker(**self._kwargs)
+        if isinstance(env, gymnasium.Env):
+            return env
+        if isinstance(env, EnvBase):
+            return FromTorchRL(env)
+        if isinstance(env, VectorEnv):
+            raise InputError(f"{self.name} returned a vector env, so it must take an argument num_envs.")
+        if not (hasattr(env, "reset") and hasattr(env, "step")):
+            raise InputError(f"{self.name} returned a {type(env).__name__}, not one env with reset and step.")
+        action_space = gymnasium.spaces.Discrete(self._actions) if self._actions else None
+        return PlainEnv(env, action_space=action_space, reset_kwargs=self._reset_kwargs)
+
+    def _check_vectorized(self) -> None:
+        is_registered = isinstance(self._maker, EnvSpec)
+        if is_registered and not getattr(self._maker, "vector_entry_point", None):
+            raise InputError(f"{self.name} has no native vector form. Leave out --vectorized.")
+        if self._wrappers or (self._max_episode_steps and not is_registered):
+            raise InputError(
+                "Wrappers and time limits act on single envs. Put them in the vector env itself."
+            )
 
     def _make_trial(self) -> gymnasium.Env:
         try:
@@ -120,52 +159,28 @@ class EnvSource:
             raise InputError(f"Cannot make {self.name}: {cause}. Check --env-kwargs.") from None
 
 
+def _takes_num_envs(maker: Any) -> bool:
+    try:
+        return callable(maker) and "num_envs" in inspect.signature(maker).parameters
+    except ValueError:  # some built-in callables have no signature
+        return False
+
+
 def _resolve(name: str) -> EnvSpec | Callable[..., Any]:
     """A registered env resolves to its spec, which carries the registration to other processes."""
     where, _, attribute = name.rpartition(":")
-    module = _import(where) if where else None
-    found = getattr(module, attribute, None)
-    if module and callable(found):
-        # No other process can import a file's module by name, so each one loads the file.
-        return (
-            functools.partial(_call_in_file, os.path.abspath(where), attribute) if _is_file(where) else found
-        )
+    module = import_module(where, "--env") if where else None
+    if module and callable(getattr(module, attribute, None)):
+        return import_callable(name, "--env")
+    if attribute.startswith("ALE/") or "NoFrameskip-" in attribute:
+        try:
+            import ale_py  # noqa: F401  (it registers the games)
+        except ImportError:
+            raise missing_extra(name, "atari") from None
     if attribute in gymnasium.registry:
         return gymnasium.spec(attribute)
     if module:
-        known = [name for name, _ in inspect.getmembers(module, callable)] + list(gymnasium.registry)
-        raise InputError(f"{where} neither defines nor registers {attribute!r}.{suggest(attribute, known)}")
-    hint = suggest(name, gymnasium.registry) or " If a package registers it, write module:Id."
-    raise InputError(f"There is no env {name!r}.{hint}")
-
-
-def _is_file(where: str) -> bool:
-    return where.endswith(".py")
-
-
-def _import(where: str) -> ModuleType:
-    if _is_file(where) and not os.path.isfile(where):
-        raise InputError(f"There is no file {where}. Check the path in --env.")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # `python -m` looks there, but an installed command does not
-    try:
-        return _load_file(os.path.abspath(where)) if _is_file(where) else importlib.import_module(where)
-    except ModuleNotFoundError as error:
-        raise InputError(f"Cannot import {where}: {error}. Install it, or check --env.") from None
-
-
-@functools.cache
-def _load_file(path: str) -> ModuleType:
-    name = f"{Path(path).stem}_{hashlib.sha256(path.encode()).hexdigest()[:8]}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(os.path.dirname(path))  # so that it can import its neighbours
-    spec.loader.exec_module(module)
-    cloudpickle.register_pickle_by_value(module)  # for the classes that it registers with Gymnasium
-    return module
-
-
-def _call_in_file(path: str, attribute: str, /, **kwargs: Any) -> Any:
-    return getattr(_load_file(path), attribute)(**kwargs)
+        hint = suggest(attribute, [*callables_in(module), *gymnasium.registry])
+        raise InputError(f"{where} neither defines nor registers {attribute!r}.{hint}")
+    hint = suggest(name, gymnasium.registry)
+    raise InputError(f"There is no env {name!r}.{hint} If a package registers it, write module:Id.")

@@ -21,17 +21,26 @@ class BatchedEnv(EnvBase):
     which builds a TensorDict for each env at each step.
     """
 
-    def __init__(self, source: EnvSource, seeds: Sequence[int], first_index: int = 0) -> None:
-        size = len(seeds)
+    def __init__(self, source: EnvSource, seeds: Sequence[int]) -> None:
+        self._adopt(EnvBatch(source, seeds))
+
+    @classmethod
+    def _around(cls, batch: EnvBatch) -> "BatchedEnv":
+        env = cls.__new__(cls)
+        env._adopt(batch)
+        return env
+
+    def _adopt(self, batch: EnvBatch) -> None:
+        size = batch.size
         super().__init__(batch_size=torch.Size([size]))
-        self._batch = EnvBatch(source, seeds, first_index)
+        self._batch = batch
         first = self._tensordict(self._batch.observations)
         leaves = {key: Unbounded(value.shape, dtype=value.dtype) for key, value in first.items()}
         flag = Categorical(2, (size, 1), dtype=torch.bool)
         self.observation_spec = Composite(**leaves, is_init=flag.clone(), shape=(size,))
-        shape = (size, source.spaces.action_width)
-        is_discrete = not source.spaces.continuous
-        self.action_spec = MultiCategorical(source.spaces.choices, shape) if is_discrete else Unbounded(shape)
+        shape = (size, batch.spaces.action_width)
+        is_discrete = not batch.spaces.continuous
+        self.action_spec = MultiCategorical(batch.spaces.choices, shape) if is_discrete else Unbounded(shape)
         self.reward_spec = Unbounded((size, 1))
         ends = {key: flag.clone() for key in ("done", "terminated", "truncated")}
         self.done_spec = Composite(ends, shape=(size,))

@@ -1,1 +1,1 @@
-"""Work on whole runs."""
+"""Work around training: checking an env, and importing a checkpoint."""

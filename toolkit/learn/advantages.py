@@ -29,10 +29,11 @@ def add_values(model: ActorCritic, batch: TensorDict) -> TensorDict:
     return batch
 
 
-def standardize(values: Tensor, ranks: Ranks | None = None) -> Tensor:
-    """Zero mean and unit variance, over all ranks. A single value becomes 0."""
+def standardize(values: Tensor, ranks: Ranks | None = None, where: Tensor | None = None) -> Tensor:
+    """Zero mean and unit variance, over all ranks, counting only the steps `where`. One value becomes 0."""
     precise = values.double()
-    sums = torch.stack([precise.sum(), precise.square().sum(), precise.new_full((), values.numel())])
+    counted = precise if where is None else precise[where]
+    sums = torch.stack([counted.sum(), counted.square().sum(), counted.new_full((), counted.numel())])
     total, squares, count = ranks.sum(sums) if ranks else sums
     mean = total / count
     std = (squares / count - mean.square()).clamp_min(0).sqrt()

@@ -36,7 +36,9 @@ class Objective(nn.Module):
         batch = self.model.with_outputs(batch)
         terms = self.loss(batch)
         if (played := batch.get(("collector", "mask"), None)) is not None:  # the loss reports padding too
-            terms["entropy"] = (self.model.actor.get_dist(batch).entropy() * played).sum() / played.sum()
+            terms["entropy"] = (
+                self.model.actor.get_dist(batch).entropy() * played
+            ).sum() / played.sum().clamp_min(1)
         total = torch.stack([term for key, term in terms.items() if key.startswith("loss_")]).sum()
         metrics = {"loss": total} | {name: terms[key] for key, name in _METRICS.items() if key in terms}
         if "mean_ratio" in terms:

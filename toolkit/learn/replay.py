@@ -62,11 +62,18 @@ class ReplayMemory:
 
     def state_dict(self) -> dict[str, Any]:
         with self._lock:
-            oldest_first = (
-                torch.arange(max(0, self._written - self._capacity), self._written) % self._capacity
+            rows = (
+                self._buffer[torch.arange(len(self._buffer))].exclude("index").to_dict()
+                if self._written
+                else {}
             )
-            return self._buffer[oldest_first].exclude("index").to_dict() if self._written else {}
+            return {"rows": rows, "written": self._written}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state:
-            self.extend(TensorDict(dict(state), state["env"].shape))
+        """Each row goes back to its place, so the same random draws pick the same rows."""
+        if state["written"]:
+            rows = TensorDict(state["rows"], state["rows"]["env"].shape)
+            self.extend(rows)
+            if cursor := state["written"] % self._capacity * (state["written"] > self._capacity):
+                self.extend(rows[:cursor])  # moves the writer on to the oldest row
+            self._written = state["written"]

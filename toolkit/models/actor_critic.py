@@ -1,6 +1,5 @@
 """The model that every recipe trains, and its two faces for TorchRL's losses."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,12 +8,15 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
+from toolkit.config.files import from_stored, to_stored
 from toolkit.models.architecture import Architecture
+from toolkit.models.custom import CustomNetwork
 from toolkit.models.distribution import ActionDistribution
+from toolkit.models.encoders import Encoder
 from toolkit.models.normalizer import CLIP, RunningMoments
 from toolkit.models.siamese import Siamese
 from toolkit.models.towers import Towers
-from toolkit.spaces import Spaces
+from toolkit.spaces import MASK, Spaces
 
 # A learner runs the network once and leaves the results here, so a shared trunk does not run twice.
 _OUTPUTS, _VALUE = "_outputs", "_value"
@@ -26,11 +28,9 @@ class ActorCritic(nn.Module):
     def __init__(self, spaces: Spaces, architecture: Architecture) -> None:
         super().__init__()
         self.spaces, self.architecture = spaces, architecture
-        self.network: Towers | Siamese = (Siamese if architecture.network == "siamese" else Towers)(
-            spaces, architecture
-        )
+        self.network = _make_network(spaces, architecture)
         self.is_recurrent = self.network.state_size > 0
-        self.input_keys = [leaf.key for leaf in spaces.leaves] + ["core_state", "is_init"] * self.is_recurrent
+        self.input_keys = [*spaces.empty_observations(0), *["core_state", "is_init"] * self.is_recurrent]
         count = 1 if architecture.shared_std else spaces.continuous
         first_log_std = torch.full((count,), architecture.log_std / architecture.log_std_scale)
         self.log_std = nn.Parameter(first_log_std) if spaces.continuous else None
@@ -58,15 +58,20 @@ class ActorCritic(nn.Module):
     def forward(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The action distribution's parameters and the value, at every step of `batch`."""
         outputs, value = self.network(batch)
-        return self._squashed(outputs), value
+        return self._finished(outputs, batch), value
 
     def outputs(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
         """The action distribution's parameters for one step, and the core's next state. No critic runs."""
         outputs, state = self.network.act(inputs)
-        return self._squashed(outputs), state
+        return self._finished(outputs, inputs), state
 
-    def _squashed(self, outputs: Tensor) -> Tensor:
-        return outputs.tanh() if self.architecture.squash_mean and self.spaces.continuous else outputs
+    def _finished(self, outputs: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        if not (self.spaces.masked or self.architecture.squash_mean):
+            return outputs
+        logits, means = outputs.split([sum(self.spaces.choices), self.spaces.continuous], -1)
+        if self.spaces.masked:
+            logits = logits.masked_fill(~inputs[MASK], -1e9)  # finite, so that the entropy stays so
+        return torch.cat([logits, means.tanh() if self.architecture.squash_mean else means], -1)
 
     def _log_std(self) -> Tensor | None:
         return None if self.log_std is None else self.log_std * self.architecture.log_std_scale
@@ -93,9 +98,8 @@ class ActorCritic(nn.Module):
 
     def statistics(self, batch: TensorDict) -> list[Tensor]:
         """Each normaliser's sums over a batch."""
-        columns, played = [], batch.get(("collector", "mask"), None)
-        if (encoder := self.network.encoder) is not None and encoder.moments is not None:
-            columns.append(encoder.vectors(batch))
+        played = batch.get(("collector", "mask"), None)
+        columns = [encoder.vectors(batch) for encoder in self._normalized_encoders()]
         if self.return_moments is not None:
             columns.append(batch["discounted_return"].unsqueeze(-1))
         pairs = zip(self._normalizers(), columns, strict=True)
@@ -107,9 +111,14 @@ class ActorCritic(nn.Module):
         for moments, sums in zip(self._normalizers(), statistics, strict=True):
             moments.add(sums)
 
+    def _normalized_encoders(self) -> list[Encoder]:
+        return [
+            part for part in self.network.children() if isinstance(part, Encoder) and part.moments is not None
+        ]
+
     def _normalizers(self) -> list[RunningMoments]:
-        both = (getattr(self.network.encoder, "moments", None), self.return_moments)
-        return [moments for moments in both if moments is not None]
+        found = [*(encoder.moments for encoder in self._normalized_encoders()), self.return_moments]
+        return [moments for moments in found if moments is not None]
 
     def scale_rewards(self, rewards: Tensor) -> Tensor:
         """Raw rewards in the units that the critic predicts."""
@@ -125,13 +134,20 @@ class ActorCritic(nn.Module):
         return value / self.architecture.reward_scale
 
     def describe(self) -> dict[str, Any]:
-        return {"spaces": self.spaces.describe(), "architecture": dataclasses.asdict(self.architecture)}
+        return {"spaces": self.spaces.describe(), "architecture": to_stored(vars(self.architecture))}
 
     @classmethod
-    def from_description(cls, description: dict[str, Any]) -> "ActorCritic":
+    def from_description(cls, description: dict[str, Any], **code: Any) -> "ActorCritic":
+        """`code` is a `network` or `encoder` to use in place of the one that the description names."""
         with torch.random.fork_rng(devices=[]):  # loading a policy must not move the caller's generator
             spaces = Spaces.from_description(description["spaces"])
-            return cls(spaces, Architecture(**description["architecture"]))
+            return cls(spaces, Architecture(**from_stored(description["architecture"]) | code))
+
+
+def _make_network(spaces: Spaces, architecture: Architecture) -> Towers | Siamese | CustomNetwork:
+    if architecture.network in ("towers", "siamese"):
+        return (Towers if architecture.network == "towers" else Siamese)(spaces, architecture)
+    return CustomNetwork(spaces, architecture)
 
 
 class _Actor(TensorDictModuleBase):

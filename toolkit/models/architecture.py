@@ -1,12 +1,15 @@
 """The settings that decide a network's shape. A checkpoint stores them, so loading needs no recipe."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
-    network: str = "towers"
+    network: str | Callable[..., Any] = "towers"
+    encoder: str | Callable[..., Any] | None = None
+    critic_keys: tuple[str, ...] = ()
     scene_heads: bool = True
     hidden: tuple[int, ...] = (64, 64)
     activation: tuple[str, ...] = ("tanh",)

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -25,13 +27,14 @@ class Encoder(nn.Module):
     def __init__(self, leaves: Sequence[Leaf], normalize: bool) -> None:
         super().__init__()
         self._vectors = [(x.key, x.shape) for x in leaves if x.kind == "vector"]
-        self._discrete = [x for x in leaves if x.kind == "discrete"]
+        self._discrete = [(x.key, len(x.shape)) for x in leaves if x.kind == "discrete"]
+        self.one_hots = nn.ModuleList(OneHot(x.space) for x in leaves if x.kind == "discrete")
         vector_width = sum(math.prod(shape) for _, shape in self._vectors)
         self.moments = RunningMoments(vector_width) if normalize and vector_width else None
         self._images = [x.key for x in leaves if x.kind == "image"]
         convolutions = [Convolutions(x.shape) for x in leaves if x.kind == "image"]
         self.convolutions = nn.ModuleList(convolutions)
-        self.width = vector_width + sum(sum(choice_counts(x.space)) for x in self._discrete)
+        self.width = vector_width + sum(sum(choice_counts(x.space)) for x in leaves if x.kind == "discrete")
         self.width += sum(stack.width for stack in convolutions)
 
     def vectors(self, observations: Mapping[str, Tensor]) -> Tensor:
@@ -42,11 +45,11 @@ class Encoder(nn.Module):
         if self._vectors:
             vectors, moments = self.vectors(observations), self.moments
             parts.append(vectors if moments is None else moments(vectors))
-        for leaf in self._discrete:
-            value = observations[leaf.key]
-            first = int(leaf.space.start)
-            options = torch.arange(first, first + int(leaf.space.n), device=value.device)
-            parts.append((value.unsqueeze(-1) == options).float())
+        if self._discrete:
+            pairs = zip(self._discrete, self.one_hots, strict=True)
+            parts += [
+                one_hot(_flatten(observations[key], dimensions)) for (key, dimensions), one_hot in pairs
+            ]
         if self._images:
             parts += [
                 stack(observations[key]) for key, stack in zip(self._images, self.convolutions, strict=True)
@@ -54,13 +57,35 @@ class Encoder(nn.Module):
         return _join(parts)
 
 
+class OneHot(nn.Module):
+    """A row of discrete values as their one-hot codes, side by side."""
+
+    column: Tensor
+    option: Tensor
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        counts, starts = choice_counts(space), np.ravel(space.start)
+        options = np.concatenate([start + np.arange(n) for start, n in zip(starts, counts, strict=True)])
+        self.register_buffer(
+            "column", torch.tensor(np.repeat(np.arange(len(counts)), counts)), persistent=False
+        )
+        self.register_buffer("option", torch.tensor(options), persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values.index_select(-1, self.column) == self.option).float()
+
+
 class Convolutions(nn.Module):
-    """Features of uint8 images, channels first or last. They become floats only here."""
+    """Features of uint8 images: grey, channels first or last, or a stack. They become floats only here."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self._channels_last = shape[2] < shape[0]
-        channels, height, width = (shape[2], *shape[:2]) if self._channels_last else shape
+        self._dimensions = len(shape)
+        self._channels_last = len(shape) > 2 and shape[-1] < shape[-3]
+        height, width = shape[-3:-1] if self._channels_last else shape[-2:]
+        channels = math.prod(shape) // (height * width)
+        self._shape = (channels, height, width)
         self.layers = nn.Sequential()
         for filters, kernel, stride in next(stack for side, stack in _STACKS if min(height, width) >= side):
             layer = nn.Conv2d(channels, filters, kernel, stride)
@@ -71,9 +96,8 @@ class Convolutions(nn.Module):
         self.width = channels * height * width
 
     def forward(self, images: Tensor) -> Tensor:
-        flat = images.flatten(0, -4)
-        flat = flat.permute(0, 3, 1, 2) if self._channels_last else flat
-        return self.layers(flat.float() / 255).reshape(*images.shape[:-3], self.width)
+        flat = (images.movedim(-1, -3) if self._channels_last else images).reshape(-1, *self._shape)
+        return self.layers(flat.float() / 255).reshape(*images.shape[: -self._dimensions], self.width)
 
 
 def _flatten(values: Tensor, dimensions: int) -> Tensor:

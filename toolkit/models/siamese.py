@@ -17,7 +17,6 @@ class Siamese(nn.Module):
     """One layer embeds the recent views and the goal, one fuses them, and each scene has its own head."""
 
     state_size = 0
-    encoder = None
 
     def __init__(self, spaces: Spaces, architecture: Architecture) -> None:
         super().__init__()
@@ -26,6 +25,8 @@ class Siamese(nn.Module):
             raise InputError("--network siamese needs observations with history, goal and scene. Use towers.")
         if len(architecture.hidden) != 3 or architecture.core != "mlp" or architecture.normalize:
             raise InputError("--network siamese needs three --hidden widths, --core mlp and --no-normalize.")
+        if architecture.encoder or architecture.critic_keys:
+            raise InputError("--network siamese takes neither --encoder nor --critic-keys. Use towers.")
         embedding, fused, head = architecture.hidden
         features, times = leaves[_HISTORY].shape
         scenes = int(leaves[_SCENE].space.n) if architecture.scene_heads else 1

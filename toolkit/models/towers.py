@@ -5,10 +5,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
 
+from toolkit.errors import InputError
 from toolkit.models.architecture import Architecture
 from toolkit.models.cores import Core
+from toolkit.models.custom import CustomEncoder
 from toolkit.models.encoders import Encoder
 from toolkit.spaces import Spaces
 
@@ -29,7 +32,16 @@ class Towers(nn.Module):
 
     def __init__(self, spaces: Spaces, architecture: Architecture) -> None:
         super().__init__()
-        self.encoder = Encoder(spaces.leaves, architecture.normalize)
+        private = spaces.leaves_under(architecture.critic_keys, "--critic-keys")
+        public = [leaf for leaf in spaces.leaves if leaf not in private]
+        if not public or (private and not architecture.critic):
+            raise InputError("--critic-keys needs a recipe with a critic, and must leave the actor a key.")
+        self.encoder: Encoder | CustomEncoder = (
+            CustomEncoder(architecture.encoder, public)
+            if architecture.encoder
+            else Encoder(public, architecture.normalize)
+        )
+        self.critic_encoder = Encoder(private, architecture.normalize) if private else None
         widths = [self.encoder.width, *architecture.hidden]
         is_recurrent = architecture.core != "mlp"
         head_widths = [architecture.core_size if is_recurrent else widths[-1], *architecture.head_hidden]
@@ -40,7 +52,7 @@ class Towers(nn.Module):
         def head() -> Iterator[nn.Module]:
             return dense(head_widths, ["relu"])
 
-        is_shared = is_recurrent or len(self.encoder.convolutions) > 0
+        is_shared = is_recurrent or architecture.encoder or any(leaf.kind == "image" for leaf in public)
         self.trunk = nn.Sequential(*hidden(), *([] if is_recurrent else head())) if is_shared else None
         self.core, self.after_core = None, None
         if is_recurrent:
@@ -54,6 +66,14 @@ class Towers(nn.Module):
 
         self.actor = tower(spaces.output_width, gain=0.01)  # so the first policy is nearly uniform
         self.critic = tower(1, gain=1) if architecture.critic else None
+        if self.critic_encoder is not None:  # its keys need layers of their own, whatever else is shared
+            joined = [
+                self.critic_encoder.width + (head_widths[-1] if is_shared else widths[0]),
+                *architecture.hidden,
+            ]
+            self.critic = nn.Sequential(
+                *dense(joined, architecture.activation), linear(joined[-1], 1, gain=1)
+            )
 
     def act(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
         """The policy's outputs for one step, and the core's next state."""
@@ -63,12 +83,16 @@ class Towers(nn.Module):
     def forward(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         features, _ = self._features(inputs)
         outputs = self.actor(features)
+        if self.critic_encoder is not None:
+            features = torch.cat([features, self.critic_encoder(inputs)], -1)
         return outputs, outputs.new_zeros(*outputs.shape[:-1], 1) if self.critic is None else self.critic(
             features
         )
 
     def critic_parameters(self) -> list[nn.Parameter]:
-        return [] if self.critic is None else list(self.critic.parameters())
+        return [
+            p for part in (self.critic, self.critic_encoder) if part is not None for p in part.parameters()
+        ]
 
     def _features(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
         features, state = self.encoder(inputs), None

@@ -71,7 +71,7 @@ class Group:
         distributed.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             address,
-            datetime.timedelta(seconds=self._timeout),
+            datetime.timedelta(seconds=self._timeout + 30),
             self.ranks.size,
             self.ranks.rank,
         )

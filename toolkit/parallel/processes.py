@@ -92,14 +92,20 @@ class Children:
         self._timeout, self._pin_from = timeout, pin_from
         self._names = [f"{role} {first + index}" for index in range(count)]
         self._own_cores: set[int] | None = None
-        self._beats = CONTEXT.RawArray("d", [math.inf] * count)
-        pipes = [CONTEXT.Pipe() for _ in range(count)]
+        self.count = count
+        self._connections: list[Connection] = []
+        self._processes: Sequence[Any] = []
+
+    def open(self) -> None:
+        """Make new lines, for children that are about to start."""
+        self._beats = CONTEXT.RawArray("d", [math.inf] * self.count)
+        pipes = [CONTEXT.Pipe() for _ in range(self.count)]
         self._connections = [ours for ours, _ in pipes]
         self.links = [Link(theirs, self._beats, index) for index, (_, theirs) in enumerate(pipes)]
-        self._processes: Sequence[Any] = []
 
     def start(self, target: Callable[..., None], arguments: Sequence[tuple[Any, ...]]) -> None:
         """Run `target(link, *arguments)` in each child."""
+        self.open()
         pairs = zip(self.links, arguments, strict=True)
         processes = [CONTEXT.Process(target=_serve, args=(target, link, *rest)) for link, rest in pairs]
         with launching():
@@ -123,7 +129,7 @@ class Children:
             self._connections[index].send(message)
 
     def broadcast(self, message: Any) -> None:
-        for index in range(len(self.links)):
+        for index in range(self.count):
             self.send(index, message)
 
     def receive(self) -> list[tuple[int, Any]]:

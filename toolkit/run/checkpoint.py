@@ -9,11 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import torch
 
 from toolkit.errors import InputError
 
 FORMAT_VERSION = 1
+_MAX_METADATA_BYTES = 16 << 20
 _REQUIRED = {"recipe", "config", "model", "model_state_dict", "optimizer_state_dict", "frames", "epochs"}
 Checkpoint = dict[str, Any]
 
@@ -50,13 +52,17 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 def read_checkpoint(path: Path) -> Checkpoint:
     try:
         with zipfile.ZipFile(path) as archive:
-            intact = archive.testzip() is None  # `torch.load` does not look at the checksums
+            metadata = sum(entry.file_size for entry in archive.infolist() if entry.filename.endswith(".pkl"))
+            # `torch.load` does not look at the checksums.
+            intact = metadata > _MAX_METADATA_BYTES or archive.testzip() is None
     except PermissionError:
         raise InputError(f"Cannot read {path}: permission denied.") from None
     except Exception:
         intact = False
     if not intact:
         raise Damaged(f"{path} is damaged, or is not a checkpoint.")
+    if metadata > _MAX_METADATA_BYTES:
+        raise InputError(f"{path} has more than the 16 MiB that a checkpoint may have besides its tensors.")
     checkpoint = load_tensors(path)
     version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
     if not isinstance(version, int):
@@ -86,6 +92,8 @@ def load_tensors(path: Path) -> Any:
 
 def snapshot(state: Any) -> Any:
     """A CPU copy of `state` that later training cannot change. It refuses NaN and infinite tensors."""
+    if isinstance(state, np.ndarray):
+        return torch.tensor(state)
     if isinstance(state, torch.Tensor):
         copy = state.detach().to("cpu", copy=True)
         if copy.is_floating_point() and not copy.isfinite().all():
@@ -98,3 +106,10 @@ def snapshot(state: Any) -> Any:
     if isinstance(state, list | tuple):
         return type(state)(snapshot(item) for item in state)
     return state
+
+
+def as_numpy(state: Any) -> Any:
+    """Undo `snapshot` for nested dicts that held NumPy arrays."""
+    if isinstance(state, Mapping):
+        return {key: as_numpy(value) for key, value in state.items()}
+    return state.numpy() if isinstance(state, torch.Tensor) else state

@@ -1,7 +1,7 @@
 """Playing a fixed set of episodes, on seeds that training never uses."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,13 @@ _ENVS_AT_ONCE = 16
 
 
 def play_episodes(
-    model: ActorCritic, source: EnvSource, count: int, seed: int, sample: bool, picture: Path | None = None
+    model: ActorCritic,
+    source: EnvSource,
+    count: int,
+    seed: int,
+    sample: bool,
+    picture: Path | None = None,
+    beat: Callable[[], object] = lambda: None,
 ) -> dict[str, Any]:
     """Every episode has its own seed and is played to its end, so short ones are not favoured.
 
@@ -38,7 +44,7 @@ def play_episodes(
             group = seeds[start : start + envs.size]
             if start:
                 envs.reset(dict(enumerate(group)))
-            episodes += _play_one_each(Acting(model, envs.size), envs, len(group), limit, generator)
+            episodes += _play_one_each(Acting(model, envs.size), envs, len(group), limit, generator, beat)
         if picture and (draw := getattr(envs.unwrapped()[0], "draw_episodes", None)):
             with replacing(picture) as file:
                 draw(envs.unwrapped(), file)
@@ -58,7 +64,12 @@ def _global_generators_kept() -> Iterator[None]:
 
 
 def _play_one_each(
-    acting: Acting, envs: EnvBatch, count: int, limit: int, generator: np.random.Generator | None
+    acting: Acting,
+    envs: EnvBatch,
+    count: int,
+    limit: int,
+    generator: np.random.Generator | None,
+    beat: Callable[[], object],
 ) -> list[Episode]:
     playing = list(range(count))
     episodes: dict[int, Episode] = {}
@@ -67,6 +78,7 @@ def _play_one_each(
             None if generator is None else acting.scale_noise(draw_noise(envs.spaces, generator, envs.size))
         )
         step = envs.step(acting.act(envs.observations, noise)["action"], playing, reset=False)
+        beat()
         ended = np.flatnonzero(step.terminated | step.truncated).tolist()
         episodes.update(zip(ended, envs.take_episodes(), strict=True))
         playing = [row for row in playing if row not in episodes]

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import tomli_w
 
+from toolkit.config.files import MAX_CONFIG_BYTES
 from toolkit.errors import InputError, notice
 from toolkit.run.checkpoint import Checkpoint, Damaged, read_checkpoint, replacing, write_checkpoint
 
@@ -64,6 +65,16 @@ class RunFolder:
                 f"{self.path} already holds a run. Continue it with --resume, or choose another --out."
             )
 
+    def remove_partial_files(self) -> None:
+        """What a kill in the middle of a save left behind."""
+        for partial in [*self.path.glob(".*.partial"), *self.path.glob("checkpoints/.*.partial")]:
+            partial.unlink()
+
+    def best_return(self) -> float | None:
+        with suppress(InputError):
+            return read_checkpoint(self.best)["best_return"]
+        return None
+
     def release(self) -> None:
         if self._created:
             with suppress(OSError):  # it succeeds only if the run never began
@@ -107,8 +118,12 @@ class RunFolder:
             self.release()
 
     def write_config(self, settings: dict[str, Any]) -> None:
+        if len(text := tomli_w.dumps(settings).encode()) > MAX_CONFIG_BYTES:
+            raise InputError(
+                "The settings are over the 1 MiB that a config may be. Pass large data as a file."
+            )
         with replacing(self.config) as file:
-            tomli_w.dump(settings, file)
+            file.write(text)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         with replacing(self.summary) as file:

@@ -14,6 +14,7 @@ from torch import Tensor
 from toolkit import forkserver
 from toolkit.collect import Collected, WorkerConfig
 from toolkit.collect.choice import make_workers
+from toolkit.collect.protocol import frames_in
 from toolkit.collect.rollout import Assignment, Rollout
 from toolkit.envs import EnvSource
 from toolkit.envs.batch import Episode
@@ -72,7 +73,7 @@ class HogwildWorker:
                 statistics = [a + b for a, b in zip(statistics, sums, strict=True)] if statistics else sums
                 yield batch
                 self.log(policy_lag=self._counts[:, 1].sum() - version)
-                self._counts[self._link.index] += (batch.numel(), 1)
+                self._counts[self._link.index] += (frames_in(batch), 1)
         finally:
             rollout.envs.close()
 
@@ -107,10 +108,11 @@ class Hogwild:
         self._model, self._learner, self._config, self._work = model, learner, config, work
         self._share_optimizer = share_optimizer
         self._children = make_workers(config, Ranks())
-        self._counts = torch.zeros(len(self._children.links), 2, dtype=torch.int64).share_memory_()
-        self._counted = [0, 0]
+        self._counts = torch.zeros(self._children.count, 2, dtype=torch.int64).share_memory_()
 
-    def start(self, frames: int) -> None:
+    def start(self, frames: int, positions: object = None) -> None:
+        self._counts.zero_()
+        self._counted = [0, 0]
         self._frames_left = self._config.frames - frames
         self._shared = self._learner._shared_copy()
         model, jobs = copy.deepcopy(self._model).cpu(), []

@@ -9,6 +9,7 @@ import torch
 from toolkit.config import RunConfig
 from toolkit.envs import EnvSource
 from toolkit.errors import notice
+from toolkit.parallel.watchdog import watchdog
 from toolkit.run.checkpoint import Checkpoint, write_checkpoint
 from toolkit.run.curves import draw_curves
 from toolkit.run.evaluation import play_episodes
@@ -33,7 +34,10 @@ class Keeper:
         self._evaluation: tuple[int, dict[str, Any]] | None = None
         frames = state.counters.frames
         folder.write_config(state.settings)
-        rewind_rows(folder.metrics, frames)
+        folder.remove_partial_files()
+        rewind_rows(folder.metrics, frames - (state.counters.owed_since is not None))
+        if (best := folder.best_return()) is not None:  # it may be newer than the checkpoint
+            state.counters.best_return = best
         self._copy_state()
         self._write_summary("running", self._last_good)
         preset = "" if config.preset == "none" else f" with preset {config.preset}"
@@ -49,12 +53,12 @@ class Keeper:
             return every > 0 and self._state.counters.frames // every > frames_before // every
 
         evaluates = is_last or is_due(config.eval_every)
-        try:
-            if evaluates:
-                self._evaluate()
-        finally:
-            if evaluates or not config.log_every or is_due(config.log_every):
-                self._write_row()
+        if evaluates:
+            self._state.counters.owed_since = frames_before  # a stop now leaves the row to the resumed run
+            self._evaluate()
+        self._state.counters.owed_since = None
+        if evaluates or not config.log_every or is_due(config.log_every):
+            self._write_row()
         if is_due(config.save_every):
             self._save(self._copy_state())
         elif time.perf_counter() - self._copied_at > _SECONDS_BETWEEN_COPIES:
@@ -89,7 +93,7 @@ class Keeper:
     def _evaluate(self) -> dict[str, Any]:
         config, state, counters = self._config, self._state, self._state.counters
         if self._evaluation is None or self._evaluation[0] != counters.frames:
-            with self._signals.interruptible():
+            with self._signals.interruptible(), watchdog("An evaluation env", config.env_timeout) as beat:
                 scores = play_episodes(
                     state.model,
                     self._env,
@@ -97,8 +101,9 @@ class Keeper:
                     config.seed,
                     config.eval_sample,
                     self._folder.paths,
+                    beat,
                 )
-            self._evaluation = (counters.frames, scores)
+            self._evaluation, counters.owed_since = (counters.frames, scores), None
             # Names with a slash break a figure down by task, and are left to the summary.
             names = [name for name in scores if name not in ("returns", "episodes") and "/" not in name]
             state.metrics.add({f"eval_{name.removesuffix('_mean')}": scores[name] for name in names})
@@ -110,7 +115,8 @@ class Keeper:
     def _write_row(self) -> None:
         state, (frames_then, then) = self._state, self._last_row
         frames, now = self._last_row = (state.counters.frames, state.wall_s())
-        state.metrics.add({"fps": (frames - frames_then) / (now - then)})
+        if frames > frames_then:
+            state.metrics.add({"fps": (frames - frames_then) / (now - then)})
         row = {"frames": frames, "wall_s": round(now, 4), "epochs": state.counters.epochs}
         row |= state.metrics.take_means()
         append_row(self._folder.metrics, row)

@@ -12,20 +12,21 @@ from typing import Any, Self
 import torch
 from tensordict import TensorDict
 
-from toolkit.collect import Collector
+from toolkit.collect import Collected, Collector
 from toolkit.config import RunConfig
 from toolkit.envs import EnvSource
-from toolkit.errors import InputError
+from toolkit.errors import InputError, notice
 from toolkit.models import ActorCritic
 from toolkit.parallel.group import Group
 from toolkit.parallel.processes import WorkerFailed
 from toolkit.run.checkpoint import Checkpoint
 from toolkit.run.folder import RunFolder
-from toolkit.run.hardware import pick_device, require_memory
+from toolkit.run.hardware import pick_device, require_memory, torch_threads
 from toolkit.run.keeper import Keeper
 from toolkit.run.signals import Signals
 from toolkit.run.state import RunState
 from toolkit.run.stored import require_fit
+from toolkit.run.warm_start import warm_start
 from toolkit.seeds import Stream, derive_seed
 
 
@@ -68,7 +69,8 @@ class Run:
         self._collectors = ExitStack()
         self._keeper: Keeper | None = None
         self._stop_at = config.stop_at
-        self._frames_in_hand = 0
+        self._restarts_left: int = getattr(config, "worker_restarts", 0)
+        self._in_hand: list[Collected] = []  # each rank's batch, while it is being trained on
 
     @property
     def frames(self) -> int:
@@ -93,6 +95,8 @@ class Run:
     def track(self, *, model: ActorCritic, learner: Any, **others: Any) -> None:
         """Save these in every checkpoint, and restore them now on resume. Each has a `state_dict`."""
         self._state.track({"model": model, "learner": learner, **others})
+        if self._config.init_from and not self._state.is_resumed:
+            warm_start(model, self._config.init_from, report=self.ranks.rank == 0)
 
     def log(self, metrics: Mapping[str, Any] | None = None, **named: Any) -> None:
         """Add numbers to the next row of `metrics.jsonl`. Several under one name are averaged."""
@@ -115,20 +119,26 @@ class Run:
             state.metrics.running_return = first_return
         if self.ranks.rank == 0:
             self._keeper = Keeper(self._config, self._folder, state, self.env, self._signals)
+            if state.counters.owed_since is not None:
+                self._keeper.after_batch(state.counters.owed_since, self._is_over())
         if not self._is_over():
             self._collectors.callback(collector.close)
-            collector.start(self.frames)
+            with self._signals.interruptible():
+                collector.start(self.frames, state.positions)
+        expects_old_episodes = self.frames > 0 and self.ranks.rank == 0
         while not self._is_over():
             began = time.perf_counter()
             with self._signals.interruptible():
-                collected = collector.collect()
-                shares = self.ranks.gather((collected.frames, collected.episodes))
+                collected = self._collect(collector)
+                shares = self.ranks.gather(collected._replace(batch=None))
+            if expects_old_episodes and not all(share.restored for share in shares):
+                notice("This run's envs cannot be put back as they were, so it goes on with new episodes.")
+            expects_old_episodes = False
             batch, arrived = collected.batch.to(self.device), time.perf_counter()
-            self._frames_in_hand = sum(frames for frames, _ in shares)
-            self._batches_in_hand = collected.batches
+            self._in_hand = shares
             if len(batch):
                 state.model.observe(batch, self.ranks.sum)
-            state.metrics.add_episodes([episode for _, episodes in shares for episode in episodes])
+            state.metrics.add_episodes([episode for share in shares for episode in share.episodes])
             yield batch
             self.log(collected.metrics, collect_s=arrived - began, learn_s=time.perf_counter() - arrived)
             self._after_batch()
@@ -137,8 +147,7 @@ class Run:
         config = self._config
         with ExitStack() as held:
             checkpoint = self._open_folder(held) if self.ranks.rank == 0 else None
-            held.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(config.threads)
+            held.enter_context(torch_threads(config.threads))
             held.callback(self._group.close)
             as_other_rank = (
                 functools.partial(_train_as_other_rank, self._train, self.env) if self._train else None
@@ -174,14 +183,32 @@ class Run:
         checkpoint = self._folder.last_checkpoint() if config.resume else None
         if checkpoint:
             self._state.resume_from(checkpoint)
-            require_fit(self.env, ActorCritic.from_description(checkpoint["model"]))
+            require_fit(self.env, checkpoint)
         return checkpoint
+
+    def _collect(self, collector: Collector) -> Collected:
+        while True:
+            try:
+                return collector.collect()
+            except WorkerFailed as failure:
+                if not self._restarts_left:
+                    raise
+                self._restarts_left -= 1
+                notice(
+                    f"warning: {failure}\nStarting the workers anew ({self._restarts_left} restarts left)."
+                )
+                self.log(worker_restarted=1)
+                collector.close()
+                collector.start(self.frames)
 
     def _after_batch(self) -> None:
         counters, before = self._state.counters, self.frames
-        counters.frames += self._frames_in_hand
-        counters.epochs += self._batches_in_hand
-        self._frames_in_hand = 0
+        counters.frames += sum(share.frames for share in self._in_hand)
+        counters.epochs += self._in_hand[0].batches
+        self._state.positions = {
+            i: place for share in self._in_hand for i, place in (share.positions or {}).items()
+        }
+        self._in_hand = []
         if (std := self._state.model.action_std()) is not None:
             self.log(policy_std=std.mean())
         if self._keeper:
@@ -195,7 +222,7 @@ class Run:
         return self.frames >= self._config.frames or self._is_solved()
 
     def _finish(self) -> None:
-        if self._frames_in_hand:  # the recipe left its loop with `break`
+        if self._in_hand:  # the recipe left its loop with `break`
             self._after_batch()
         self._collectors.close()
         result = None
@@ -216,7 +243,7 @@ class Run:
             except WorkerFailed as failure:
                 cause = failure
         if self._keeper:
-            self._keeper.abandon(None if stopped else cause, state_is_whole=not self._frames_in_hand)
+            self._keeper.abandon(None if stopped else cause, state_is_whole=not self._in_hand)
         if stopped:
             raise self._signals.exit() from None
         if cause is not error:

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
+from toolkit.collect.positions import Positions
 from toolkit.config import RunConfig
 from toolkit.config.base import stored_settings
 from toolkit.config.fields import flag, settings_of
 from toolkit.errors import InputError
 from toolkit.models import ActorCritic
-from toolkit.run.checkpoint import Checkpoint, snapshot
+from toolkit.run.checkpoint import Checkpoint, as_numpy, snapshot
 from toolkit.run.metrics import Metrics
 
 
@@ -21,6 +22,8 @@ class Counters:
     epochs: int = 0
     wall_s: float = 0.0
     best_return: float | None = None
+    # While a batch's evaluation is still owed, the frame count before that batch.
+    owed_since: int | None = None
 
 
 class RunState:
@@ -30,6 +33,8 @@ class RunState:
         self._config, self._recipe = config, config.recipe
         self._clock_zero = time.perf_counter()
         self.metrics = Metrics()
+        self.positions: Positions = {}
+        self.is_resumed = False
         self.settings = stored_settings(config)
         self.counters = Counters()
         self.tracked: dict[str, Any] = {}
@@ -51,6 +56,7 @@ class RunState:
             **{field.name: checkpoint[field.name] for field in dataclasses.fields(Counters)}
         )
         self._clock_zero -= self.counters.wall_s
+        self.positions, self.is_resumed = as_numpy(checkpoint["positions"]), True
         self._stored = checkpoint
 
     def wall_s(self) -> float:
@@ -67,8 +73,14 @@ class RunState:
             "learner": stored["optimizer_state_dict"],
         }
         for name, part in self.tracked.items():
-            if name in states:
-                part.load_state_dict(states[name])
+            try:
+                if name in states:
+                    part.load_state_dict(states[name])
+            except RuntimeError as error:
+                cause = " ".join(str(error).split())[:200]
+                raise InputError(
+                    f"The run's {name} does not fit this one: {cause}. Check --network."
+                ) from None
         torch.set_rng_state(stored["generator"])
 
     def capture(self) -> Checkpoint:
@@ -82,6 +94,7 @@ class RunState:
             "model_state_dict": states.pop("model"),
             "optimizer_state_dict": states.pop("learner"),
             "tracked": states,
+            "positions": snapshot(self.positions),
             "generator": torch.get_rng_state(),
         }
 

@@ -13,7 +13,10 @@ from toolkit.models import ActorCritic, Policy
 from toolkit.run.checkpoint import Checkpoint
 from toolkit.run.evaluation import play_episodes
 from toolkit.run.folder import open_checkpoint
-from toolkit.run.hardware import pick_device
+from toolkit.run.hardware import pick_device, torch_threads
+from toolkit.spaces import Spaces
+
+_Code = str | Callable[..., Any]
 
 
 def load_policy(
@@ -22,9 +25,16 @@ def load_policy(
     checkpoint: Literal["last", "best"] = "last",
     device: str = "cpu",
     seed: int | None = None,
+    network: _Code | None = None,
+    encoder: _Code | None = None,
+    trust_code: bool = False,
 ) -> Policy:
-    """The policy in a run folder or a checkpoint file. It needs no env. `seed` seeds its sampling."""
-    return Policy(_stored_model(open_checkpoint(run, checkpoint), device), seed)
+    """The policy in a run folder or a checkpoint file. It needs no env. `seed` seeds its sampling.
+
+    A run with your own `network` or `encoder` needs that given again, or `trust_code` to import it by name.
+    """
+    given = {"network": network, "encoder": encoder}
+    return Policy(_stored_model(open_checkpoint(run, checkpoint), device, given, trust_code), seed)
 
 
 def evaluate(
@@ -40,6 +50,9 @@ def evaluate(
     reset_kwargs: Mapping[str, Any] | None = None,
     scenes: str | Path | None = None,
     targets: Sequence[str] | None = None,
+    wrappers: Sequence[_Code] | None = None,
+    network: _Code | None = None,
+    encoder: _Code | None = None,
     device: str = "cpu",
     trust_code: bool = False,
 ) -> dict[str, Any]:
@@ -56,6 +69,7 @@ def evaluate(
         "max_episode_steps": max_episode_steps,
     }
     changes |= {"reset_kwargs": reset_kwargs, "scenes": scenes, "targets": targets}
+    changes |= {"wrappers": wrappers, "network": network, "encoder": encoder}
     given = check_all(RunConfig, {name: value for name, value in changes.items() if value is not None})
     stored = open_checkpoint(run, checkpoint)
     settings = from_stored(stored["config"])
@@ -63,21 +77,37 @@ def evaluate(
     settings = layered(settings, given)
     limit = max_episode_steps or settings["eval_max_episode_steps"]
     source = EnvSource.from_settings(settings).for_evaluation(limit)
-    model = _stored_model(stored, device)
-    require_fit(source, model)
-    return play_episodes(model, source, episodes, settings["seed"], sample)
+    require_fit(source, stored)
+    model = _stored_model(stored, device, given, trust_code)
+    with torch_threads(settings["threads"]):
+        return play_episodes(model, source, episodes, settings["seed"], sample)
 
 
-def require_fit(source: EnvSource, model: ActorCritic) -> None:
-    theirs, ours = source.spaces, model.spaces
-    if not theirs.fits(ours, () if model.architecture.scene_heads else ("observation/scene",)):
+def require_fit(source: EnvSource, checkpoint: Checkpoint) -> None:
+    theirs, ours = source.spaces, Spaces.from_description(checkpoint["model"]["spaces"])
+    if not theirs.fits(
+        ours, () if checkpoint["model"]["architecture"]["scene_heads"] else ("observation/scene",)
+    ):
         raise InputError(
-            f"{source.name} has observations {theirs.observation_space} and actions {theirs.action_space}, "
-            f"but the run was trained on {ours.observation_space} and {ours.action_space}. Check --env."
+            f"{source.name} has {_summary(theirs)}, but the run was trained on {_summary(ours)}. Check --env."
         )
 
 
-def _stored_model(checkpoint: Checkpoint, device: str) -> ActorCritic:
-    model = ActorCritic.from_description(checkpoint["model"])
-    model.load_state_dict(checkpoint["model_state_dict"])
+def _summary(spaces: Spaces) -> str:
+    actions = "masked actions" if spaces.masked else "actions"
+    return f"observations {spaces.observation_space} and {actions} {spaces.action_space}"
+
+
+def _stored_model(
+    checkpoint: Checkpoint, device: str, given: Mapping[str, Any], trust_code: bool
+) -> ActorCritic:
+    code = {name: given[name] for name in ("network", "encoder") if given.get(name) is not None}
+    require_trust(checkpoint["model"]["architecture"], code, trust_code)
+    model = ActorCritic.from_description(checkpoint["model"], **code)
+    try:
+        model.load_state_dict(checkpoint["model_state_dict"])
+    except RuntimeError as error:
+        raise InputError(
+            f"The run's weights do not fit this network: {' '.join(str(error).split())[:200]}"
+        ) from None
     return model.to(pick_device(device)).eval()

@@ -1,0 +1,60 @@
+"""One env of a Gymnasium vector env."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+
+
+class SingleEnv(gymnasium.Env):
+    """A vector env of size one, for work that needs each env alone: evaluation, and whole episodes."""
+
+    def __init__(self, vector: VectorEnv) -> None:
+        self._vector = vector
+        self.observation_space, self.action_space = (
+            vector.single_observation_space,
+            vector.single_action_space,
+        )
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        super().reset(seed=seed)
+        observations, infos = self._vector.reset(seed=seed)
+        return self._only(observations), info_of(infos, 0)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        observations, rewards, terminated, truncated, infos = self._vector.step(
+            batched(self._vector, [action])
+        )
+        info = info_of(infos, 0)
+        observation = info["final_obs"] if "final_obs" in info else self._only(observations)
+        return (
+            observation,
+            float(rewards[0]),
+            bool(terminated[0]),
+            bool(truncated[0]),
+            info.get("final_info", info),
+        )
+
+    def close(self) -> None:
+        self._vector.close()
+
+    def _only(self, observations: Any) -> Any:
+        return next(iterate(self._vector.observation_space, observations))
+
+
+def batched(vector: VectorEnv, actions: Any) -> Any:
+    space = vector.single_action_space
+    empty: Any = create_empty_array(space, vector.num_envs)
+    return concatenate(space, actions, empty)
+
+
+def info_of(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
+    """One env's part of a vector env's `info`, where `_key` says which envs gave `key`."""
+    return {
+        key: info_of(value, row) if isinstance(value, Mapping) else value[row]
+        for key, value in infos.items()
+        if not key.startswith("_")
+        and (infos[f"_{key}"][row] if f"_{key}" in infos else hasattr(value, "__len__"))
+    }

@@ -1,0 +1,64 @@
+"""Wrappers named in a config."""
+
+import copy
+import functools
+import importlib.util
+import re
+import tomllib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium
+
+from toolkit.errors import InputError, missing_extra, suggest
+from toolkit.user_code import import_callable
+
+Wrapper = Callable[[gymnasium.Env], gymnasium.Env]
+
+
+def resolve_wrappers(named: Sequence[str | Wrapper], frame_stack: int, atari: bool) -> list[Wrapper]:
+    """From the innermost: Atari preprocessing, the named wrappers in order, and frame stacking."""
+    if atari and not importlib.util.find_spec("cv2"):
+        raise missing_extra("--atari", "atari")
+    wrappers: list[Wrapper] = [_atari] if atari else []
+    wrappers += [_parse(entry) if isinstance(entry, str) else entry for entry in named]
+    if frame_stack > 1:
+        wrappers.append(functools.partial(_stacked, frame_stack))
+    return wrappers
+
+
+def _stacked(size: int, env: gymnasium.Env) -> gymnasium.Env:
+    # Copied first: from an env that reuses its array, the stack would hold the last frame `size` times.
+    copied: gymnasium.Env = gymnasium.wrappers.TransformObservation(env, copy.deepcopy, None)
+    return gymnasium.wrappers.FrameStackObservation(copied, size)
+
+
+def _atari(env: gymnasium.Env) -> gymnasium.Env:
+    if not hasattr(env.unwrapped, "ale"):
+        raise InputError("--atari needs an Atari env, such as ALE/Pong-v5.")
+    return gymnasium.wrappers.AtariPreprocessing(env)
+
+
+def _parse(entry: str) -> Wrapper:
+    """`Name` or `module:Name`, with any arguments after it as `(key=value, ...)` in TOML."""
+    name, arguments = match.groups() if (match := re.fullmatch(r"(.+?)\((.*)\)", entry)) else (entry, "")
+    try:
+        kwargs = tomllib.loads(f"kwargs = {{{arguments}}}")["kwargs"]
+    except tomllib.TOMLDecodeError:
+        raise InputError(f"--wrappers: write {entry!r} as Name(key=value, ...), with TOML values.") from None
+    if ":" in name:
+        return functools.partial(_apply, name, import_callable(name, "--wrappers"), kwargs)
+    wrapper = getattr(gymnasium.wrappers, name, None) if name in gymnasium.wrappers.__all__ else None
+    if not isinstance(wrapper, type):
+        hint = suggest(name, gymnasium.wrappers.__all__)
+        raise InputError(f"Gymnasium has no wrapper {name!r}.{hint} Write others as module:Name.")
+    return functools.partial(_apply, name, wrapper, kwargs)
+
+
+def _apply(
+    name: str, wrapper: Callable[..., Any], kwargs: dict[str, Any], env: gymnasium.Env
+) -> gymnasium.Env:
+    try:
+        return wrapper(env, **kwargs)
+    except (TypeError, ValueError, AssertionError, gymnasium.error.Error) as error:
+        raise InputError(f"The wrapper {name} does not fit this env ({error!r}). Check --wrappers.") from None

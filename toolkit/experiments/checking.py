@@ -1,0 +1,101 @@
+"""Trying an env out before training on it."""
+
+import re
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium.utils.env_checker import check_env as gymnasium_check
+
+from toolkit.config import RunConfig
+from toolkit.envs import EnvSource
+from toolkit.envs.vector import make_batch
+from toolkit.models import ActorCritic
+from toolkit.models.distribution import choose, draw_noise
+from toolkit.parallel.watchdog import watchdog
+from toolkit.spaces import MASK
+
+_MOST_STEPS, _MOST_SECONDS = 3_000, 3.0
+
+
+@dataclass
+class EnvReport:
+    """`errors` stop or spoil training. `warnings` are worth a look."""
+
+    facts: dict[str, str] = field(default_factory=dict)
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [f"{name}: {text}" for name, text in self.facts.items()]
+        problems = [f"Error: {text}" for text in self.errors] + [f"Warning: {text}" for text in self.warnings]
+        return "\n".join(lines + (problems or ["No problems found."]))
+
+
+def check_env(env: str | Callable[..., Any], **settings: Any) -> EnvReport:
+    """Describe an env and the network that would be built for it, time it, and list its problems."""
+    config, report = RunConfig(env=env, preset="none", **settings), EnvReport()
+    source = EnvSource.from_settings(vars(config))
+    spaces, model = source.spaces, ActorCritic.from_config(source.spaces, config)
+    leaves = "".join(f"\n  {leaf.key}: {leaf.kind}, {_one_line(leaf.space)}" for leaf in spaces.leaves)
+    report.facts = {
+        "Env": source.name,
+        "Observations": leaves,
+        "Actions": _one_line(spaces.action_space) + (", masked" if spaces.masked else ""),
+        "Network": f"{sum(p.numel() for p in model.parameters()):,} parameters\n{model.network}",
+    }
+    try:
+        _play(source, config.env_timeout, report)
+    except Exception as error:
+        report.errors.append(" ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])]))
+    else:
+        _run_gymnasiums_checker(source, report)
+    return report
+
+
+def _play(source: EnvSource, timeout: float, report: EnvReport) -> None:
+    """Random legal actions, through the same code that training uses."""
+    spaces, generator, steps = source.spaces, np.random.default_rng(0), 0
+    with closing(make_batch(source, [0])) as envs, watchdog("The env", timeout) as beat:
+        spent, rewards = 0.0, set()
+        while steps < _MOST_STEPS and spent < _MOST_SECONDS:
+            noise = draw_noise(spaces, generator, 1)
+            if spaces.masked:
+                noise[:, : sum(spaces.choices)][~envs.observations[MASK]] = -np.inf
+            actions, began = choose(spaces, noise), time.perf_counter()
+            rewards.add(float(envs.step(actions).rewards[0]))
+            spent, steps = spent + time.perf_counter() - began, steps + 1
+            beat()
+        episodes = envs.take_episodes()
+    report.facts["Speed"] = f"{steps / spent:,.0f} steps a second, in one env"
+    if episodes:
+        returns, lengths = (np.mean([episode[key] for episode in episodes]) for key in ("return", "length"))
+        report.facts["Random actions"] = (
+            f"return {returns:.4g} in {lengths:.4g} steps, over {len(episodes)} episodes"
+        )
+    elif not source.step_limit:
+        report.warnings.append(f"No episode ended in {steps:,} steps. Consider --max-episode-steps.")
+    if rewards == {0.0}:
+        report.warnings.append(
+            f"Random actions earned no reward in {steps:,} steps, so learning may be slow."
+        )
+
+
+def _run_gymnasiums_checker(source: EnvSource, report: EnvReport) -> None:
+    """Its findings are warnings: it is stricter than the toolkit, and it ignores masks."""
+    with closing(source.make()) as env, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            gymnasium_check(env, skip_render_check=True, skip_close_check=True)
+        except Exception as error:
+            report.warnings.append(f"Gymnasium's checker stopped: {_one_line(error) or type(error).__name__}")
+    found = (re.sub(r"\x1b\[\d+m|WARN: ", "", _one_line(warning.message)) for warning in caught)
+    report.warnings += [text for text in dict.fromkeys(found) if "unwrapped version" not in text]
+
+
+def _one_line(value: object) -> str:
+    return " ".join(str(value).split())[:300]

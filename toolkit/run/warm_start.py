@@ -1,0 +1,36 @@
+"""`--init-from`."""
+
+from collections import defaultdict
+
+from torch import Tensor
+
+from toolkit.errors import InputError, notice
+from toolkit.models import ActorCritic
+from toolkit.run.folder import open_checkpoint
+
+
+def warm_start(model: ActorCritic, run: str, report: bool) -> None:
+    """Copy each layer of `run`'s network whose name and shapes match, and say which did and did not."""
+    theirs = open_checkpoint(run)["model_state_dict"]
+    layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in model.state_dict().items():
+        layers[name.rpartition(".")[0] or name][name] = tensor
+    # Whole layers only: a bias without its weight, or a count without its mean, would do harm.
+    loaded = [
+        layer
+        for layer, tensors in layers.items()
+        if all(name in theirs and theirs[name].shape == tensor.shape for name, tensor in tensors.items())
+    ]
+    if not loaded:
+        raise InputError(f"No layer of {run} fits this network. Use the same network flags as that run.")
+    model.load_state_dict({name: theirs[name] for layer in loaded for name in layers[layer]}, strict=False)
+    unused = dict.fromkeys(name.rpartition(".")[0] or name for name in theirs)
+    lists = {
+        f"Loaded from {run}": loaded,
+        "Not loaded, as it has no such layer of this shape": [
+            layer for layer in layers if layer not in loaded
+        ],
+        "Unused, as this network has no such layer": [layer for layer in unused if layer not in layers],
+    }
+    if report:
+        notice("\n".join(f"{title}: {', '.join(names)}" for title, names in lists.items() if names))

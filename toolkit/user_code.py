@@ -1,0 +1,74 @@
+"""Importing the code that a user names as `module:attribute` or `file.py:attribute`."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from toolkit.errors import InputError, suggest
+
+
+def import_module(where: str, flag: str) -> ModuleType:
+    if _is_file(where) and not os.path.isfile(where):
+        raise InputError(f"There is no file {where}. Check the path in {flag}.")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # `python -m` looks there, but an installed command does not
+    try:
+        return _load_file(os.path.abspath(where)) if _is_file(where) else importlib.import_module(where)
+    except ModuleNotFoundError as error:
+        raise InputError(f"Cannot import {where}: {error}. Install it, or check {flag}.") from None
+
+
+def import_callable(name: str, flag: str) -> Callable[..., Any]:
+    """The callable, in a form that can be sent to other processes."""
+    where, _, attribute = name.rpartition(":")
+    if not where:
+        raise InputError(f"{flag} takes module:callable or file.py:callable, not {name!r}.")
+    module = import_module(where, flag)
+    if not callable(found := getattr(module, attribute, None)):
+        raise InputError(f"{where} has no callable {attribute!r}.{suggest(attribute, callables_in(module))}")
+    return _InFile(os.path.abspath(where), attribute) if _is_file(where) else found
+
+
+def callables_in(module: ModuleType) -> list[str]:
+    return [name for name, _ in inspect.getmembers(module, callable)]
+
+
+class _InFile:
+    """No other process can import a file's module by name, so each one loads the file."""
+
+    def __init__(self, path: str, attribute: str) -> None:
+        self._path, self._attribute = path, attribute
+
+    @property
+    def __wrapped__(self) -> Any:  # `inspect.signature` follows this
+        return getattr(_load_file(self._path), self._attribute)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.__wrapped__(*arguments, **keywords)
+
+
+def _is_file(where: str) -> bool:
+    return where.endswith(".py")
+
+
+@functools.cache
+def _load_file(path: str) -> ModuleType:
+    name = f"{Path(path).stem}_{hashlib.sha256(path.encode()).hexdigest()[:8]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(os.path.dirname(path))  # so that it can import its neighbours
+    spec.loader.exec_module(module)
+    cloudpickle.register_pickle_by_value(module)  # for its networks, and the envs that it registers
+    return module
