@@ -60,9 +60,6 @@ def whole_process(rounds):
                 environment = {"TORCHINDUCTOR_CACHE_DIR": cache}
                 measured, _ = run_toolkit(work, 100_000, side.split(",")[0], "auto", environment=environment)
                 seconds.setdefault(side, []).append(measured.seconds)
-        seconds.setdefault("async, `--compile off`", []).append(
-            run_toolkit(work, 100_000, "async", "off")[0].seconds
-        )
     print_row("100k CartPole frames", "Seconds for the whole process", header=True)
     for side, values in seconds.items():
         print_row(side, spread(values, ".1f"))

@@ -89,8 +89,10 @@ def test_generated_rooms_are_whole_and_their_features_come_from_the_views_alone(
     for scene in {scene for scene, _ in env._pairs}:
         assert 100 <= len(scene.graph) < 4 * 36
         with h5py.File(scene.path) as file:
-            np.testing.assert_allclose(view_features(file["observation"][:], 128), scene.features, atol=1e-5)
-        assert len(np.unique(scene.features, axis=0)) == len(scene.graph)
+            views = file["observation"][:]
+        np.testing.assert_allclose(view_features(views, 128), scene.features, atol=1e-5)
+        # A block looks the same from each side, and then the features must not tell the places apart.
+        assert len(np.unique(scene.features, axis=0)) == len(np.unique(views, axis=0)) > 0.9 * len(views)
         nearest = np.where(scene.graph[..., None] < 0, 999, scene.distance[scene.graph]).min(1)
         assert (np.where(np.eye(len(nearest)), 0, nearest + 1) == scene.distance).all()
 

@@ -161,9 +161,9 @@ def test_auto_compiles_only_long_runs(updates, tries, monkeypatch, capsys):
 @pytest.mark.parametrize("optimizer", TORCH_OPTIMIZERS)
 def test_no_tensor_is_left_on_the_cpu(env, optimizer, monkeypatch):
     """The meta device, like CUDA, refuses to mix with CPU tensors. It has no values, so none are read."""
-    monkeypatch.setattr("torch.fx.experimental._config.meta_nonzero_assume_all_nonzero", True)
     monkeypatch.setattr(Learner, "_named", lambda self, metrics: metrics)
-    _, loss, learner, batch = prepare(device="meta", env=env, optimizer=optimizer)
+    with torch.fx.experimental._config.patch(meta_nonzero_assume_all_nonzero=True):
+        _, loss, learner, batch = prepare(device="meta", env=env, optimizer=optimizer)
     learner.schedule(0.5, critic_only=True)
     assert learner.step(batch, 16).is_meta
     assert all(tensor.is_meta for tensor in [*learner._state(), *loss.buffers(), *batch.values(True, True)])
