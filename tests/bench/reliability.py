@@ -10,6 +10,7 @@ import tempfile
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import resource_tracker
 from pathlib import Path
 
 import psutil
@@ -31,6 +32,8 @@ RECIPES = {
 
 def train(arguments, tag):
     os.environ["CHAOS"] = tag  # marks every process that this one starts
+    # A real command has a tracker of its own, which removes its semaphores when it dies.
+    resource_tracker._resource_tracker._fd = resource_tracker._resource_tracker._pid = None
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     main(arguments)

@@ -45,7 +45,7 @@ def score(name, seed, folder):
     began = time.perf_counter()
     toolkit("train", *shlex.split(CASES[name][0]), "--seed", seed, "--out", out)
     seconds = time.perf_counter() - began
-    scores = json.loads(toolkit("eval", out, "--episodes", 100, "--json"))
+    scores = json.loads(toolkit("eval", out, "--episodes", 100, "--json", "--trust-code"))
     summary = json.loads((out / "summary.json").read_text())
     return scores["return_mean"], summary["frames"], summary["epochs"], seconds
 
