@@ -17,6 +17,8 @@ import torch
 
 from toolkit.forkserver import CONTEXT, launching
 
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
 
 class WorkerFailed(RuntimeError):
     """A child process raised, died or hung."""
@@ -36,7 +38,7 @@ def usable_cpus() -> int:
     """The cores that this process may use, within its container's CPU quota."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        quota, period = _CPU_QUOTA.read_text().split()
         cpus = min(cpus, math.ceil(int(quota) / int(period)))
     return cpus
 
