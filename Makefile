@@ -1,22 +1,34 @@
 # `make test PYTHON=/path/to/python` uses that environment as it is. Otherwise .venv is built from .pins.txt.
 ifeq ($(origin PYTHON),command line)
 READY :=
+FULL :=
 else
 PYTHON := .venv/bin/python
 READY := .venv/.ready
+FULL := .venv/.full
 endif
 
-.PHONY: setup demo lint test test-all bench bench-systems bench-reliability scores
+INSTALL := $(PYTHON) -m pip install --quiet --constraint .pins.txt --editable
+
+.PHONY: setup demo docs lint test test-all bench bench-systems bench-reliability bench-gpu scores
 
 setup: $(READY)
 
 .venv/.ready: pyproject.toml .pins.txt
 	python3 -m venv .venv
-	$(PYTHON) -m pip install --quiet --constraint .pins.txt --editable ".[dev,bench,atari,box2d,mujoco,navigation]"
+	$(INSTALL) ".[dev,atari,box2d,mujoco,navigation,export,video,search,tensorboard]"
+	touch $@
+
+# Another 2 GB, which only the slow tests, the site and the benchmarks need.
+.venv/.full: .venv/.ready
+	$(INSTALL) ".[docs,bench,wandb,mlflow,envpool,ray]"
 	touch $@
 
 demo: $(READY)
 	$(PYTHON) -m toolkit train ppo --env CartPole-v1
+
+docs: $(FULL)
+	$(PYTHON) -m mkdocs build --strict --config-file .mkdocs.yml
 
 lint: $(READY)
 	$(PYTHON) -m ruff check .
@@ -27,10 +39,10 @@ lint: $(READY)
 test: lint
 	$(PYTHON) -m pytest -n 2 -m "not slow"
 
-test-all: lint
+test-all: lint docs
 	$(PYTHON) -m pytest -n 2
 
-bench: $(READY)
+bench: $(FULL)
 	$(PYTHON) -m tests.bench.speed $(ARGS)
 
 bench-systems: $(READY)
@@ -39,5 +51,8 @@ bench-systems: $(READY)
 bench-reliability: $(READY)
 	$(PYTHON) -m tests.bench.reliability $(ARGS)
 
-scores: $(READY)
+bench-gpu: $(FULL)
+	$(PYTHON) -m tests.bench.gpu $(ARGS)
+
+scores: $(FULL)
 	$(PYTHON) -m tests.bench.scores $(ARGS)

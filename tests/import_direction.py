@@ -13,7 +13,7 @@ LAYERS = [
     ["run"],
     ["collect", "learn"],
     ["envs", "models", "parallel"],
-    ["config", "spaces", "seeds", "forkserver", "user_code"],
+    ["config", "spaces", "seeds", "forkserver", "user_code", "tables"],
     ["errors"],
 ]
 HEIGHT = {name: -row for row, names in enumerate(LAYERS) for name in names}

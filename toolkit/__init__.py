@@ -7,17 +7,35 @@ from toolkit.errors import InputError
 
 if TYPE_CHECKING:
     from toolkit.experiments.checking import check_env
+    from toolkit.experiments.comparing import compare
+    from toolkit.experiments.exporting import export
     from toolkit.experiments.importing import import_checkpoint
+    from toolkit.experiments.sweeping import sweep
+    from toolkit.experiments.video import record_video
     from toolkit.run import evaluate, load_policy
 
-__all__ = ["InputError", "check_env", "evaluate", "import_checkpoint", "load_policy"]
+__all__ = [
+    "InputError",
+    "check_env",
+    "compare",
+    "evaluate",
+    "export",
+    "import_checkpoint",
+    "load_policy",
+    "record_video",
+    "sweep",
+]
 
 # Imported on first use, so that `toolkit --help` does not wait for torch.
 _LAZY = {
     "check_env": "toolkit.experiments.checking",
+    "compare": "toolkit.experiments.comparing",
     "evaluate": "toolkit.run",
+    "export": "toolkit.experiments.exporting",
     "import_checkpoint": "toolkit.experiments.importing",
     "load_policy": "toolkit.run",
+    "record_video": "toolkit.experiments.video",
+    "sweep": "toolkit.experiments.sweeping",
 }
 
 

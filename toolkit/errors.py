@@ -1,6 +1,7 @@
 """What the toolkit tells its user: errors and one-line notices."""
 
 import difflib
+import importlib.util
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
@@ -23,6 +24,11 @@ def missing_extra(what: str, extra: str) -> InputError:
     return InputError(
         f"{what} needs the '{extra}' extra. In the toolkit's folder, run: pip install \".[{extra}]\""
     )
+
+
+def require_extra(what: str, extra: str, *modules: str) -> None:
+    if not all(importlib.util.find_spec(module) for module in modules):
+        raise missing_extra(what, extra)
 
 
 def notice(message: str) -> None:

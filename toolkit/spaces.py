@@ -59,12 +59,12 @@ class Spaces:
         self.leaves = [_leaf(p, space) for p, space in found if p not in ignored and p[:1] != (MASK,)]
         if not self.leaves:
             raise InputError("No part of the observation is left to learn from. Check --ignore-keys.")
-        self._parts: list[tuple[Path, Any]] = list(_leaves(action_space))
-        for _, part in self._parts:
+        self.action_parts: list[tuple[Path, Any]] = list(_leaves(action_space))
+        for _, part in self.action_parts:
             if not isinstance(part, (spaces.Box, *_DISCRETE)):
                 raise InputError(f"Actions cannot be a {type(part).__name__}. Use Box or discrete spaces.")
-        self.choices = [count for _, part in self._parts for count in choice_counts(part)]
-        self.continuous = sum(math.prod(p.shape) for _, p in self._parts if isinstance(p, spaces.Box))
+        self.choices = [count for _, part in self.action_parts for count in choice_counts(part)]
+        self.continuous = sum(math.prod(p.shape) for _, p in self.action_parts if isinstance(p, spaces.Box))
         self.masked = bool(self.choices) and (masked or self.mask_in_observation)
         self.action_width = len(self.choices) + self.continuous
         self.action_dtype = np.dtype(np.float32 if self.continuous else np.int64)
@@ -115,8 +115,15 @@ class Spaces:
 
     def env_actions(self, rows: np.ndarray) -> Any:
         """One legal action for each row. The rows stay unclipped, because the loss needs their density."""
+        columns = self.action_columns(rows)
+        if () in columns:
+            return columns[()]
+        return [_nested(self.action_space, (), columns, row) for row in range(len(rows))]
+
+    def action_columns(self, rows: np.ndarray) -> dict[Path, Any]:
+        """For each leaf of the action space, its value in each row."""
         columns, choice, value = {}, 0, len(self.choices)
-        for path, part in self._parts:
+        for path, part in self.action_parts:
             width = math.prod(part.shape)
             if isinstance(part, spaces.Box):
                 columns[path] = _clipped(rows[:, value : value + width], part)
@@ -126,9 +133,7 @@ class Spaces:
                 picked = (picked + getattr(part, "start", 0)).astype(part.dtype)
                 columns[path] = picked if part.shape else picked.tolist()
                 choice += width
-        if () in columns:
-            return columns[()]
-        return [_nested(self.action_space, (), columns, row) for row in range(len(rows))]
+        return columns
 
     def describe(self) -> dict[str, Any]:
         """Plain data from which `from_description` rebuilds these spaces with no env."""

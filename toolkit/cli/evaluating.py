@@ -1,4 +1,4 @@
-"""`toolkit eval`."""
+"""`toolkit eval`, `toolkit video` and `toolkit export`."""
 
 import json
 from collections.abc import Sequence
@@ -7,22 +7,47 @@ from typing import Any, Literal
 import toolkit
 from toolkit.cli.arguments import parse_command, run_settings
 from toolkit.config.fields import Setting
+from toolkit.errors import InputError
+from toolkit.tables import aligned
 
-_SETTINGS = [
-    Setting("episodes", int, 10, "How many episodes to play.", least=1),
+_OPENING = [
+    Setting("checkpoint", Literal["last", "best"], "last", "Which of a folder's checkpoints to use."),
+    Setting("trust_code", bool, False, "Import the code that the run names."),
+    *run_settings("network", "encoder"),
+]
+_PLAYING = [
     Setting("seed", int, 0, "Seeds the episodes.", least=0),
     Setting("sample", bool, False, "Sample actions instead of taking the most likely."),
-    Setting("checkpoint", Literal["last", "best"], "last", "Which of a folder's checkpoints to use."),
-    Setting("json", bool, False, "Print one JSON object."),
-    Setting("device", str, "cpu", "auto, cpu, cuda or cuda:N."),
-    Setting("trust_code", bool, False, "Import the code that the run names."),
-    *run_settings("env", "env_kwargs", "reset_kwargs", "scenes", "targets", "max_episode_steps"),
-    *run_settings("wrappers", "network", "encoder"),
+    *_OPENING,
+    *run_settings("env", "env_kwargs", "reset_kwargs", "scenes", "targets", "max_episode_steps", "wrappers"),
 ]
 
 
+def video_command(arguments: Sequence[str]) -> None:
+    settings = [
+        Setting("to", str, "video.mp4", "The new .mp4 or .gif file."),
+        Setting("episodes", int, 1, "How many episodes to play.", least=1),
+        Setting("fps", float | None, None, "Frames a second. By default the env's.", above=0),
+    ]
+    run, given = parse_command("video", "RUN", [*settings, *_PLAYING], arguments)
+    print(toolkit.record_video(run, **given))
+
+
+def export_command(arguments: Sequence[str]) -> None:
+    to = Setting("to", str, None, "The new .onnx or .pt2 file.")
+    run, given = parse_command("export", "RUN", [to, *_OPENING], arguments)
+    if "to" not in given:
+        raise InputError("Name the file to write with --to, such as policy.onnx or policy.pt2.")
+    print(toolkit.export(run, **given))
+
+
 def eval_command(arguments: Sequence[str]) -> None:
-    run, given = parse_command("eval", "RUN", _SETTINGS, arguments)
+    settings = [
+        Setting("episodes", int, 10, "How many episodes to play.", least=1),
+        Setting("json", bool, False, "Print one JSON object."),
+        Setting("device", str, "cpu", "auto, cpu, cuda or cuda:N."),
+    ]
+    run, given = parse_command("eval", "RUN", [*settings, *_PLAYING], arguments)
     as_json = given.pop("json", False)
     scores = toolkit.evaluate(run, **given)
     if as_json:
@@ -43,5 +68,4 @@ def _table(scores: dict[str, Any]) -> str:
         ["", *figures],
         *([task, *(row.get(figure, "") for figure in figures)] for task, row in rows.items()),
     ]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return aligned(lines)

@@ -118,6 +118,9 @@ class RunConfig(metaclass=_Resolving):
 
     out: str | None = setting(None, "The run folder. By default a new one under runs/.", changeable=True)
     log_every: int = setting(0, "Frames between metric rows; 0 is every batch.", least=0, changeable=True)
+    logger: Literal["none", "tensorboard", "wandb", "mlflow"] = setting(
+        "none", "Also send the metric rows there.", changeable=True
+    )
     eval_every: int = setting(
         50_000, "Frames between evaluations; 0 is only at the end.", least=0, changeable=True
     )

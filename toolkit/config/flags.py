@@ -13,11 +13,11 @@ from toolkit.config.fields import Setting, flag, settings_of
 from toolkit.errors import InputError, suggest
 
 ConfigT = TypeVar("ConfigT", bound=RunConfig)
-_FILE = Setting("config", str | None, None, "A TOML file of settings. Flags win over it.")
+FILE = Setting("config", str | None, None, "A TOML file of settings. Flags win over it.")
 
 
 def parse_flags(config_class: type[ConfigT], arguments: Sequence[str], program: str) -> ConfigT:
-    given = given_flags([*settings_of(config_class).values(), _FILE], arguments, program)
+    given = given_flags([*settings_of(config_class).values(), FILE], arguments, program)
     file = given.pop("config", None)
     return config_class.from_file(file, **given) if file else config_class(**given)
 

@@ -132,6 +132,9 @@ class EnvBatch:
         episodes, self._episodes = self._episodes, []
         return episodes
 
+    def single(self, row: int) -> gymnasium.Env:
+        return self._envs[row]
+
     def unwrapped(self) -> list[Any]:
         return [env.unwrapped for env in self._envs]
 

@@ -12,7 +12,7 @@ class SingleEnv(gymnasium.Env):
     """A vector env of size one, for work that needs each env alone: evaluation, and whole episodes."""
 
     def __init__(self, vector: VectorEnv) -> None:
-        self._vector = vector
+        self._vector, self.render_mode = vector, vector.render_mode
         self.observation_space, self.action_space = (
             vector.single_observation_space,
             vector.single_action_space,
@@ -36,6 +36,9 @@ class SingleEnv(gymnasium.Env):
             bool(truncated[0]),
             info.get("final_info", info),
         )
+
+    def render(self) -> Any:
+        return None if self.render_mode is None else (self._vector.render() or [None])[0]
 
     def close(self) -> None:
         self._vector.close()

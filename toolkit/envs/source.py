@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase
 
@@ -59,7 +59,7 @@ class EnvSource:
         self._wrappers = resolve_wrappers(wrappers, frame_stack, atari)
         if atari and isinstance(self._maker, EnvSpec) and "frameskip" in self._maker.kwargs:
             self._kwargs.setdefault("frameskip", 1)  # the preprocessing does the skipping
-        self.vectorized = vectorized or _takes_num_envs(self._maker)
+        self.vectorized = vectorized or _takes(self._maker, "num_envs")
         if self.vectorized:
             self._check_vectorized()
         with self._make_trial() as trial:
@@ -89,6 +89,17 @@ class EnvSource:
         source._evaluates = True
         if max_episode_steps:
             source.step_limit = source._max_episode_steps = max_episode_steps
+        return source
+
+    def for_rendering(self) -> "EnvSource":
+        """A source whose envs draw RGB arrays, if they can be asked to."""
+        source = copy.copy(self)
+        maker: Any = self._maker.entry_point if isinstance(self._maker, EnvSpec) else self._maker
+        maker = load_env_creator(maker) if isinstance(maker, str) else maker
+        modes = getattr(getattr(maker, "__wrapped__", maker), "metadata", None)
+        offers = isinstance(modes, dict) and "rgb_array" in modes.get("render_modes", ())
+        if _takes(maker, "render_mode") or (offers and _takes(maker, "kwargs")):
+            source._kwargs = self._kwargs | {"render_mode": "rgb_array"}
         return source
 
     def make(self) -> gymnasium.Env:
@@ -159,9 +170,9 @@ class EnvSource:
             raise InputError(f"Cannot make {self.name}: {cause}. Check --env-kwargs.") from None
 
 
-def _takes_num_envs(maker: Any) -> bool:
+def _takes(maker: Any, argument: str) -> bool:
     try:
-        return callable(maker) and "num_envs" in inspect.signature(maker).parameters
+        return callable(maker) and argument in inspect.signature(maker).parameters
     except ValueError:  # some built-in callables have no signature
         return False
 

@@ -1,7 +1,10 @@
 """The recurrent core."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 
@@ -29,9 +32,18 @@ class Core(nn.Module):
                 getattr(self.rnn, f"bias_ih_l{layer}").data[size : 2 * size] = -1
 
     def step(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        outputs, hidden = self.rnn(inputs.unsqueeze(0), self._hidden(state))
-        parts = torch.stack(hidden) if isinstance(hidden, tuple) else hidden.unsqueeze(0)
-        return outputs.squeeze(0), parts.permute(2, 0, 1, 3).flatten(1)
+        """Written out, because `torch.export` fixes the batch size of `nn.GRU` and `nn.LSTM`."""
+        parts, layers = list(state.chunk(self.state_size // self.rnn.hidden_size, 1)), self.rnn.num_layers
+        weights: Any = self.rnn.all_weights
+        for layer, (from_input, from_hidden, input_bias, hidden_bias) in enumerate(weights):
+            new = functional.linear(inputs, from_input, input_bias)
+            old = functional.linear(parts[layer], from_hidden, hidden_bias)
+            if isinstance(self.rnn, nn.GRU):
+                parts[layer] = _gru(new, old, parts[layer])
+            else:
+                parts[layer], parts[layers + layer] = _lstm(new + old, parts[layers + layer])
+            inputs = parts[layer]
+        return inputs, torch.cat(parts, 1)
 
     def forward(self, inputs: Tensor, state: Tensor, is_init: Tensor) -> Tensor:
         """Run (rows, steps) of inputs from each row's first `state`, as one packed call over its episodes."""
@@ -52,3 +64,15 @@ class Core(nn.Module):
     def _hidden(self, state: Tensor) -> Tensor | tuple[Tensor, ...]:
         parts = state.unflatten(1, self._shape).permute(1, 2, 0, 3).contiguous().unbind()
         return parts if len(parts) == 2 else parts[0]
+
+
+def _gru(new: Tensor, old: Tensor, hidden: Tensor) -> Tensor:
+    (new_reset, new_keep, new_value), (old_reset, old_keep, old_value) = new.chunk(3, 1), old.chunk(3, 1)
+    candidate = (new_value + (new_reset + old_reset).sigmoid() * old_value).tanh()
+    return candidate + (new_keep + old_keep).sigmoid() * (hidden - candidate)
+
+
+def _lstm(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    write, keep, candidate, show = gates.chunk(4, 1)
+    cell = keep.sigmoid() * cell + write.sigmoid() * candidate.tanh()
+    return show.sigmoid() * cell.tanh(), cell

@@ -15,6 +15,7 @@ from toolkit.run.curves import draw_curves
 from toolkit.run.evaluation import play_episodes
 from toolkit.run.folder import RunFolder
 from toolkit.run.hardware import describe_machine
+from toolkit.run.loggers import Dashboard
 from toolkit.run.metrics import append_row, read_rows, rewind_rows
 from toolkit.run.progress import Progress
 from toolkit.run.signals import Signals
@@ -38,6 +39,7 @@ class Keeper:
         rewind_rows(folder.metrics, frames - (state.counters.owed_since is not None))
         if (best := folder.best_return()) is not None:  # it may be newer than the checkpoint
             state.counters.best_return = best
+        self._dashboard = Dashboard(config.logger, folder, config.recipe, state.settings)
         self._copy_state()
         self._write_summary("running", self._last_good)
         preset = "" if config.preset == "none" else f" with preset {config.preset}"
@@ -70,6 +72,7 @@ class Keeper:
         evaluation = self._evaluate()
         self._save(self._copy_state())
         self._write_summary(status, self._last_good, evaluation=evaluation)
+        self._dashboard.close()
         self._draw()
         return evaluation
 
@@ -89,6 +92,7 @@ class Keeper:
             self._draw()
         except (OSError, RuntimeError) as save_error:
             notice(f"warning: the last save failed ({save_error}). Earlier checkpoints are intact.")
+        self._dashboard.close(failed=error is not None)
 
     def _evaluate(self) -> dict[str, Any]:
         config, state, counters = self._config, self._state, self._state.counters
@@ -120,6 +124,7 @@ class Keeper:
         row = {"frames": frames, "wall_s": round(now, 4), "epochs": state.counters.epochs}
         row |= state.metrics.take_means()
         append_row(self._folder.metrics, row)
+        self._dashboard.write(row)
         self._progress.update(frames, row)
 
     def _copy_state(self) -> Checkpoint:

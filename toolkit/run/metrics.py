@@ -65,8 +65,12 @@ def rewind_rows(path: Path, frames: int) -> None:
 
 
 def read_rows(path: Path) -> list[Row]:
+    return parse_rows(path.read_bytes()) if path.exists() else []
+
+
+def parse_rows(lines: bytes) -> list[Row]:
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
+    for line in lines.splitlines():
         try:
             row = json.loads(line)
         except ValueError:

@@ -1,5 +1,6 @@
 """Progress on standard error: a bar on a terminal, plain lines in a log."""
 
+import os
 import sys
 import time
 from collections.abc import Mapping
@@ -17,10 +18,11 @@ class Progress:
         self._shown: dict[str, str] = {}
         self._last_line = (time.monotonic(), done)
         self._bar = None
-        if sys.stderr.isatty() or "ipykernel" in sys.modules:
+        if _has_display():
             self._bar = tqdm(initial=done, total=total, unit=" frames", unit_scale=True, dynamic_ncols=True)
 
-    def update(self, frames: int, row: Mapping[str, float]) -> None:
+    def update(self, frames: int, row: Mapping[str, float], **words: str) -> None:
+        self._shown |= words
         for label, key in (("return", "episode_return"), ("eval", "eval_return")):
             if key in row:
                 self._shown[label] = f"{row[key]:.4g}"
@@ -30,7 +32,7 @@ class Progress:
             return
         then, frames_then = self._last_line
         now = time.monotonic()
-        if now - then >= _SECONDS_BETWEEN_LINES or frames >= self._total:
+        if now - then >= _SECONDS_BETWEEN_LINES or frames >= self._total > frames_then:
             self._last_line = (now, frames)
             scores = "".join(f", {label} {text}" for label, text in self._shown.items())
             notice(
@@ -40,3 +42,9 @@ class Progress:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+def _has_display() -> bool:
+    # tqdm draws nothing on a terminal that reports no size, as some schedulers' do.
+    is_terminal = sys.stderr.isatty() and os.get_terminal_size(sys.stderr.fileno()).lines > 0
+    return is_terminal or "ipykernel" in sys.modules

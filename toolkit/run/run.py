@@ -23,6 +23,7 @@ from toolkit.run.checkpoint import Checkpoint
 from toolkit.run.folder import RunFolder
 from toolkit.run.hardware import pick_device, require_memory, torch_threads
 from toolkit.run.keeper import Keeper
+from toolkit.run.loggers import require_logger
 from toolkit.run.signals import Signals
 from toolkit.run.state import RunState
 from toolkit.run.stored import require_fit
@@ -57,6 +58,7 @@ class Run:
 
     def __init__(self, config: RunConfig, train: Callable[[Any], Any] | None = None) -> None:
         self._config, self._train = config, train
+        require_logger(config.logger)
         self._group = Group(_rank_count(config), config.env_timeout)
         self.ranks = self._group.ranks
         if self.ranks.size > 1 and not hasattr(config, "ranks"):

@@ -34,7 +34,7 @@ def load_policy(
     A run with your own `network` or `encoder` needs that given again, or `trust_code` to import it by name.
     """
     given = {"network": network, "encoder": encoder}
-    return Policy(_stored_model(open_checkpoint(run, checkpoint), device, given, trust_code), seed)
+    return Policy(stored_model(open_checkpoint(run, checkpoint), device, given, trust_code), seed)
 
 
 def evaluate(
@@ -63,24 +63,30 @@ def evaluate(
     """
     episodes = Setting("episodes", int, None, least=1).check(episodes)
     changes: dict[str, Any] = {
-        "seed": seed,
         "env": env,
         "env_kwargs": env_kwargs,
         "max_episode_steps": max_episode_steps,
+        "seed": seed,
     }
     changes |= {"reset_kwargs": reset_kwargs, "scenes": scenes, "targets": targets}
     changes |= {"wrappers": wrappers, "network": network, "encoder": encoder}
-    given = check_all(RunConfig, {name: value for name, value in changes.items() if value is not None})
-    stored = open_checkpoint(run, checkpoint)
-    settings = from_stored(stored["config"])
-    require_trust(settings, given, trust_code)
-    settings = layered(settings, given)
-    limit = max_episode_steps or settings["eval_max_episode_steps"]
-    source = EnvSource.from_settings(settings).for_evaluation(limit)
-    require_fit(source, stored)
-    model = _stored_model(stored, device, given, trust_code)
+    model, source, settings = open_to_play(open_checkpoint(run, checkpoint), changes, device, trust_code)
     with torch_threads(settings["threads"]):
         return play_episodes(model, source, episodes, settings["seed"], sample)
+
+
+def open_to_play(
+    checkpoint: Checkpoint, changes: Mapping[str, Any], device: str, trust_code: bool
+) -> tuple[ActorCritic, EnvSource, dict[str, Any]]:
+    """A checkpoint's model, its evaluation env and its settings, with the `changes` that are not None."""
+    given = check_all(RunConfig, {name: value for name, value in changes.items() if value is not None})
+    settings = from_stored(checkpoint["config"])
+    require_trust(settings, given, trust_code)
+    settings = layered(settings, given)
+    limit = given.get("max_episode_steps") or settings["eval_max_episode_steps"]
+    source = EnvSource.from_settings(settings).for_evaluation(limit)
+    require_fit(source, checkpoint)
+    return stored_model(checkpoint, device, given, trust_code), source, settings
 
 
 def require_fit(source: EnvSource, checkpoint: Checkpoint) -> None:
@@ -98,7 +104,7 @@ def _summary(spaces: Spaces) -> str:
     return f"observations {spaces.observation_space} and {actions} {spaces.action_space}"
 
 
-def _stored_model(
+def stored_model(
     checkpoint: Checkpoint, device: str, given: Mapping[str, Any], trust_code: bool
 ) -> ActorCritic:
     code = {name: given[name] for name in ("network", "encoder") if given.get(name) is not None}

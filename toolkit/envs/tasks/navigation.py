@@ -11,7 +11,7 @@ from typing import IO, Any
 import gymnasium
 import numpy as np
 
-from toolkit.envs.tasks.paths_picture import draw_paths
+from toolkit.envs.tasks.paths_picture import draw_paths, draw_progress
 from toolkit.envs.tasks.rooms import default_scenes
 from toolkit.envs.tasks.scenes import Scene, load_scene
 from toolkit.errors import InputError, suggest
@@ -87,6 +87,10 @@ class Navigation(gymnasium.Env):
 
     def render(self) -> Any:
         return self._scene.view(self._trail[-1])
+
+    def draw_frame(self) -> np.ndarray:
+        """For `toolkit video`: the agent's view, the target's, and the map."""
+        return draw_progress(self._scene, self._target, self._trail)
 
     @staticmethod
     def draw_episodes(envs: Sequence["Navigation"], file: IO[bytes]) -> None:

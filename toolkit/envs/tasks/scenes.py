@@ -28,6 +28,7 @@ class Scene:
     path: Path
     graph: np.ndarray
     location: np.ndarray
+    rotation: np.ndarray
     distance: np.ndarray
     features: np.ndarray
 
@@ -76,7 +77,8 @@ def _load_scene(path: Path, modified: int) -> Scene:
         if graph.min() < -1 or graph.max() >= len(graph):
             raise InputError(f"{path}: graph names states outside -1 to {len(graph) - 1}.")
         features = _mapped_features(path, modified, file["resnet_feature"])
-        return Scene(path, graph, np.asarray(file["location"], np.float64), distance, features)
+        location, rotation = (np.asarray(file[name], np.float64) for name in ("location", "rotation"))
+        return Scene(path, graph, location, rotation, distance, features)
 
 
 def _check_shapes(path: Path, file: Any) -> None:

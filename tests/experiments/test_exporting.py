@@ -1,0 +1,96 @@
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+import toolkit
+from tests.helpers import contents, small_config
+from tests.tiny_envs import Counter, Everything
+from toolkit.experiments import exporting
+from toolkit.recipes import ppo
+
+FORMATS = ["pt2", "onnx"]
+
+
+def load(path):
+    if path.suffix == ".pt2":
+        module = torch.export.load(path).module()
+        return lambda arrays: {
+            name: out.numpy(force=True)
+            for name, out in module({key: torch.tensor(a) for key, a in arrays.items()}).items()
+        }
+    session = onnxruntime.InferenceSession(str(path))
+    names = [output.name for output in session.get_outputs()]
+    return lambda arrays: dict(zip(names, session.run(None, arrays), strict=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_every_recipe_exports_and_its_run_is_unchanged(cli, run_of_each_recipe, suffix):
+    before = contents(run_of_each_recipe)
+    status, output, errors = cli("export", run_of_each_recipe, "--to", f"é policy.{suffix}")
+    assert status == 0, errors
+    assert int(output.split("policy on ")[1].split()[0]) > 100
+    assert contents(run_of_each_recipe) == before
+
+
+@pytest.mark.parametrize(("suffix", "core"), [("pt2", "gru"), ("onnx", "lstm")])
+def test_a_masked_recurrent_policy_plays_as_the_loaded_one_does(tmp_path, suffix, core):
+    keys = {"ignore_keys": ["note"], "critic_keys": ["secret"]}
+    ppo.train(small_config(env=Everything, core=core, sequence=4, lr=0.03, out=tmp_path / "run", **keys))
+    exported = toolkit.export(tmp_path / "run", tmp_path / f"policy.{suffix}")
+    assert list(exported.inputs) == ["observation/image", "observation/state/vector", "action_mask", "state"]
+    step, policy, env = load(exported.path), toolkit.load_policy(tmp_path / "run"), Everything()
+    state = np.zeros((1, *exported.inputs["state"][0]), np.float32)
+    for seed in range(6):
+        observation, mask = env.reset(seed=seed)[0], np.roll([True, False, seed > 2], seed)
+        inputs = {
+            "observation/image": observation["image"],
+            "observation/state/vector": observation["state"]["vector"],
+        }
+        got = step(
+            {key: value[None] for key, value in (inputs | {"action_mask": mask}).items()} | {"state": state}
+        )
+        expected, state = policy.act(observation, mask), got["next_state"]
+        assert got["action/pick"][0] == expected["pick"]
+        assert mask[got["action/pick"][0]]
+        assert got["action/push"][0] == pytest.approx(expected["push"], abs=1e-5)
+
+
+@pytest.mark.parametrize("suffix", ["pt2", pytest.param("onnx", marks=pytest.mark.slow)])
+def test_every_kind_of_action_is_legal_far_outside_the_training_data(tmp_path, suffix):
+    boxes = Tuple([Box(-0.01, 0.02, (2, 2)), Box(1, 3, (1,), np.int32), Box(0.5, 0.6, (), np.float64)])
+    actions = Dict(a=Discrete(3, start=-5), b=MultiDiscrete([2, 3], start=[4, 4]), c=MultiBinary(2), d=boxes)
+    ppo.train(small_config(env=lambda: Counter(actions=actions), lr=0.1, out=tmp_path / "run"))
+    step = load(toolkit.export(tmp_path / "run", tmp_path / f"policy.{suffix}").path)
+    got = step({"observation": np.linspace(-1e6, 1e6, 100, dtype=np.float32)[:, None]})
+    for row in range(100):
+        action = {key: got[f"action/{key}"][row] for key in "abc"}
+        assert actions.contains(action | {"d": tuple(got[f"action/d/{i}"][row, ...] for i in range(3))})
+
+
+def test_a_file_that_disagrees_is_not_kept(tmp_path, monkeypatch):
+    ppo.train(small_config(env="Pendulum-v1", frames=32, out=tmp_path / "run"))
+    (tmp_path / "policy.pt2").write_text("an earlier export")
+    write = exporting._write_program
+
+    def write_without_the_normaliser(program, *arguments):
+        program.state_dict["model.network.encoder.moments.scale"] = torch.ones(3)
+        return write(program, *arguments)
+
+    monkeypatch.setattr(exporting, "_write_program", write_without_the_normaliser)
+    with pytest.raises(RuntimeError, match="differs from the policy"):
+        toolkit.export(tmp_path / "run", tmp_path / "policy.pt2")
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["policy.pt2", "run"]
+    assert (tmp_path / "policy.pt2").read_text() == "an earlier export"
+
+
+def test_a_network_that_branches_is_refused(tmp_path):
+    class Branching(torch.nn.Module):
+        def forward(self, values):
+            return values if values.sum() > 0 else -values
+
+    ppo.train(small_config(encoder=lambda _: Branching(), frames=32, out=tmp_path / "run"))
+    with pytest.raises(toolkit.InputError, match="cannot be exported"):
+        toolkit.export(tmp_path / "run", tmp_path / "policy.pt2", encoder=lambda _: Branching())

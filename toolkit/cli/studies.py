@@ -1,0 +1,103 @@
+"""`toolkit sweep` and `toolkit compare`."""
+
+import dataclasses
+import itertools
+import json
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import toolkit
+from toolkit import forkserver
+from toolkit.cli.arguments import checked_flags, parse_command
+from toolkit.cli.recipes import require_recipe
+from toolkit.config.fields import Setting, parse_literal, settings_of
+from toolkit.errors import InputError, notice
+
+_SWEEP = [
+    Setting("out", str, None, "The folder for all the runs."),
+    Setting("seeds", tuple[int, ...], (1, 2, 3), "One run is made for each.", least=0),
+    Setting("grid", tuple[str, ...], (), "NAME=A,B,C or NAME=[TOML list], for each setting to vary."),
+    Setting("search", tuple[str, ...], (), "For Optuna: NAME=LOW:HIGH, NAME=LOW:HIGH:log or NAME=A,B,C."),
+    Setting("trials", int, 20, "How many settings a search tries.", least=1),
+    Setting("jobs", int | None, None, "Runs at once. By default as many as the cores keep busy.", least=1),
+]
+_COMPARE = [
+    Setting("out", str | None, "comparison", "The folder for the figures and the report, or none."),
+    Setting("metric", str, "episode_return", "The metric that the curves show."),
+    Setting("json", bool, False, "Print one JSON object."),
+]
+
+
+def sweep_command(arguments: Sequence[str]) -> None:
+    from toolkit.config.flags import FILE
+
+    if not arguments or arguments[0].startswith("-"):
+        parse_command("sweep", "RECIPE", _SWEEP, arguments)
+    if not arguments[0].endswith(".py"):
+        require_recipe(arguments[0])
+    forkserver.start()
+    from toolkit.experiments.sweeping.plan import open_recipe
+
+    recipe = open_recipe(arguments[0])
+    own = [setting for name, setting in settings_of(recipe.Config).items() if name not in ("out", "resume")]
+    _, given = parse_command("sweep", "RECIPE", [*_SWEEP, FILE, *own], _joined(arguments))
+    if "out" not in given:
+        raise InputError("Name the sweep's folder with --out. Repeating the command then continues it.")
+    given |= {flag: _values_by_name(flag, given[flag]) for flag in ("grid", "search") if flag in given}
+    result = toolkit.sweep(recipe, **given)
+    print(result)
+    notice(f"Next: toolkit compare {shlex.quote(str(result.path))}")
+    if any(run["status"] == "failed" for run in result.runs):
+        sys.exit(1)
+
+
+def compare_command(arguments: Sequence[str]) -> None:
+    folders = list(itertools.takewhile(lambda word: not word.startswith("-"), arguments))
+    given = {"out": "comparison"} | checked_flags(
+        _COMPARE, arguments[len(folders) :], "toolkit compare DIR..."
+    )
+    if not folders:
+        raise InputError("DIR comes first: toolkit compare DIR... [FLAGS].")
+    as_json = given.pop("json", False)
+    comparison = toolkit.compare(*folders, **given)
+    print(json.dumps(dataclasses.asdict(comparison)) if as_json else comparison)
+    if given["out"]:
+        notice(f"The figures, the CSV files and report.html are in {given['out']}.")
+
+
+def _joined(arguments: Sequence[str]) -> list[str]:
+    """`--grid a=1 --grid b=2` as `--grid a=1 b=2`. The parser would keep only the last."""
+    lists: dict[str, list[str]] = {}
+    others: list[str] = []
+    target = others
+    for word in arguments:
+        flag, _, value = word.partition("=")
+        if flag in ("--grid", "--search"):
+            target = lists.setdefault(flag, [flag])
+            target += [value] if value else []
+        else:
+            target = others if word.startswith("--") else target
+            target.append(word)
+    return [*others, *itertools.chain(*lists.values())]
+
+
+def _values_by_name(flag: str, entries: Sequence[str]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for entry in entries:
+        name, _, text = entry.partition("=")
+        if not text or name in found:
+            raise InputError(
+                f"--{flag} takes NAME=VALUES once for each name, such as lr=1e-3,3e-4, not {entry!r}."
+            )
+        if flag == "search" and re.fullmatch(r"[-+\d][^,]*:[^,]*", text):
+            found[name] = text
+        elif text.startswith("["):
+            if not isinstance(values := parse_literal(text), list):
+                raise InputError(f"--{flag}: {text} is not a TOML list. Write it like [[64,64],[256]].")
+            found[name] = values
+        else:
+            found[name] = [parse_literal(part.strip()) for part in text.split(",")]
+    return found

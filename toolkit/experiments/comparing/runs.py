@@ -1,0 +1,142 @@
+"""Finding runs, and grouping them by the settings that differ. No checkpoint is opened."""
+
+import json
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolkit.config import RunConfig
+from toolkit.config.fields import settings_of
+from toolkit.config.files import from_stored, read_toml, to_stored
+from toolkit.errors import InputError
+from toolkit.run.folder import RunFolder
+from toolkit.run.metrics import Row, read_rows
+
+# These say how a run was carried out. They part groups only if a seed would otherwise be in one twice.
+_HANDLING = {"device", "threads", "workers", "pin_cpus", "compile", "eval_every", "save_every", "log_every"}
+_IGNORED = {"seed", "preset", "logger", "env_timeout", "worker_restarts"}
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    path: Path
+    recipe: str
+    settings: dict[str, Any]
+    status: str
+    rows: list[Row]
+    score: float | None  # the last evaluation's mean return
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status in ("finished", "solved")
+
+
+def find_runs(paths: Sequence[str | Path], warnings: list[str]) -> list[StoredRun]:
+    folders: dict[Path, RunFolder] = {}
+    for path in paths:
+        if not os.path.isdir(path):
+            raise InputError(f"{path} is not a folder. Name run folders, or folders that hold them.")
+        if not (found := list(_run_folders(Path(path)))):
+            warnings.append(f"{path} holds no run, and is skipped.")
+        folders |= {folder.path.resolve(): folder for folder in found}
+    runs = []
+    for folder in folders.values():
+        try:
+            runs.append(_read(folder))
+        except (InputError, OSError) as error:
+            warnings.append(f"{folder.path} is skipped: {error}")
+    if not runs:
+        raise InputError(" ".join([*warnings, "There is no run to compare. Name a folder that holds some."]))
+    return runs
+
+
+def grouped(runs: Sequence[StoredRun]) -> dict[str, list[StoredRun]]:
+    """By label: the recipe and the env if they differ, then the settings that differ within those."""
+    families = defaultdict(list)
+    for run in runs:
+        families[run.recipe, str(run.settings["env"])].append(run)
+    several_recipes, several_envs = (len(set(names)) > 1 for names in zip(*families, strict=True))
+    groups = {}
+    for (recipe, env), family in families.items():
+        parts = _split(family, _IGNORED | _HANDLING)
+        if any(repeats_a_seed(part) for part in parts.values()):
+            parts = _split(family, _IGNORED)
+        for words, part in parts.items():
+            label = ", ".join([*[env] * several_envs, *[recipe] * several_recipes, *words])
+            groups[label or recipe] = part
+    return groups
+
+
+def repeats_a_seed(runs: Sequence[StoredRun]) -> bool:
+    return len({run.settings["seed"] for run in runs}) < len(runs)
+
+
+def _split(runs: list[StoredRun], ignored: set[str]) -> dict[tuple[str, ...], list[StoredRun]]:
+    tables = [_flat(run.settings) for run in runs]
+    names = dict.fromkeys(name for table in tables for name in table if name not in ignored)
+    differing = [name for name in names if any(table.get(name) != tables[0].get(name) for table in tables)]
+    parts = defaultdict(list)
+    pairs = sorted(
+        zip(tables, runs, strict=True), key=lambda pair: [_order(pair[0].get(n)) for n in differing]
+    )
+    for table, run in pairs:
+        parts[tuple(f"{name}={shown(table.get(name))}" for name in differing)].append(run)
+    return parts
+
+
+def shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
+
+
+def _order(value: Any) -> tuple[float, str]:
+    return (value, "") if isinstance(value, int | float) else (math.inf, shown(value))
+
+
+def _flat(settings: dict[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= {f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value}
+    return flat
+
+
+def _run_folders(path: Path) -> Iterator[RunFolder]:
+    seen = set()
+    for parent, children, _ in os.walk(path, followlinks=True):
+        folder, real = RunFolder(parent), os.path.realpath(parent)
+        if real in seen:  # links may form a loop
+            children.clear()
+        elif folder.metrics.exists() or folder.summary.exists() or folder.checkpoints():
+            children.clear()
+            yield folder
+        children[:] = sorted(name for name in children if not name.startswith("."))
+        seen.add(real)
+
+
+def _read(folder: RunFolder) -> StoredRun:
+    # A run from before a setting existed ran with its default.
+    defaults = from_stored(to_stored({s.name: s.default for s in settings_of(RunConfig).values()}))
+    stored = read_toml(folder.config)
+    if not {"env", "seed"} <= stored.keys() or not isinstance(stored["seed"], int):
+        raise InputError("its config.toml is not a run's.")
+    rows = [
+        {name: value for name, value in row.items() if _is_number(value)} for row in read_rows(folder.metrics)
+    ]
+    rows = [row for row in rows if {"frames", "wall_s"} <= row.keys()]
+    if not rows:
+        raise InputError("it has no metric rows.")
+    try:
+        summary = json.loads(folder.summary.read_bytes())
+        recipe, status, evaluation = str(summary["recipe"]), str(summary["status"]), summary["evaluation"]
+        scores = [evaluation["return_mean"]] if evaluation else [row.get("eval_return") for row in rows]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError("its summary.json is missing or damaged.") from None
+    score = next(filter(_is_number, reversed(scores)), None)
+    return StoredRun(folder.path, recipe, defaults | stored, status, rows, score)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

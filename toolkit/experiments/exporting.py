@@ -1,0 +1,176 @@
+"""`toolkit export`."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from toolkit.errors import InputError, require_extra
+from toolkit.experiments.outputs import draft_of, output_file
+from toolkit.models.acting import Acting
+from toolkit.models.deployed import Deployed, action_name
+from toolkit.run.folder import open_checkpoint
+from toolkit.run.stored import stored_model
+from toolkit.spaces import MASK, Arrays, Leaf
+from toolkit.tables import aligned
+
+_BATCH_SIZES, _STEPS, _TOLERANCE = (1, 2, 29), 4, 1e-4
+Runner = Callable[[Arrays], Arrays]
+
+
+@dataclass(frozen=True)
+class Exported:
+    """The file, the (shape, dtype) of one row of each input and output, and how many rows were checked."""
+
+    path: Path
+    inputs: dict[str, tuple[tuple[int, ...], str]]
+    outputs: dict[str, tuple[tuple[int, ...], str]]
+    checked: int
+
+    def __str__(self) -> str:
+        rows = [
+            [side, name, dtype, f"({', '.join(map(str, ['batch', *shape]))})"]
+            for side, tensors in (("in", self.inputs), ("out", self.outputs))
+            for name, (shape, dtype) in tensors.items()
+        ]
+        return f"{self.path} agrees with the policy on {self.checked} observations.\n{aligned(rows)}"
+
+
+def export(
+    run: str | Path,
+    to: str | Path,
+    *,
+    checkpoint: Literal["last", "best"] = "last",
+    network: str | Callable[..., Any] | None = None,
+    encoder: str | Callable[..., Any] | None = None,
+    trust_code: bool = False,
+) -> Exported:
+    """Write a run's greedy policy as ONNX (`.onnx`) or a `torch.export` program (`.pt2`).
+
+    The file takes a batch of raw observations, with any mask and recurrent state, and gives legal actions.
+    It is loaded and compared with the policy, and is not kept if they differ.
+    """
+    path = output_file(to, (".onnx", ".pt2"))
+    if is_onnx := path.suffix.lower() == ".onnx":
+        require_extra("ONNX export", "export", "onnx", "onnxscript", "onnxruntime")
+    code = {"network": network, "encoder": encoder}
+    policy = Deployed(stored_model(open_checkpoint(run, checkpoint), "cpu", code, trust_code)).eval()
+    generator = np.random.default_rng(0)
+    inputs = _random_inputs(policy, 3, generator)
+    with draft_of(path) as draft:
+        with torch.no_grad(), _quiet():
+            names = list(policy(_tensors(inputs)))
+            try:
+                shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in inputs}
+                program = torch.export.export(policy, (_tensors(inputs),), dynamic_shapes=(shapes,))
+                runner = (_write_onnx if is_onnx else _write_program)(program, list(inputs), names, draft)
+            except OSError:
+                raise
+            except Exception as error:
+                cause = str(error).strip().splitlines()[0][:200]
+                raise InputError(
+                    f"This network cannot be exported: {cause}\nUse tensor operations only, with no "
+                    "branch on a tensor's values, or deploy it with toolkit.load_policy."
+                ) from error
+        checked = sum(_check(policy, runner, size, generator) for size in _BATCH_SIZES)
+        return Exported(path, _layout(inputs), _layout(runner(inputs)), checked)
+
+
+def _write_onnx(program: Any, inputs: list[str], outputs: list[str], path: Path) -> Runner:
+    import onnxruntime
+
+    converted = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
+    assert converted is not None
+    for node in converted.model.graph:
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    converted.save(path, external_data=False)
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    return lambda arrays: dict(zip(outputs, session.run(outputs, arrays), strict=True))
+
+
+def _write_program(program: Any, inputs: list[str], outputs: list[str], path: Path) -> Runner:
+    torch.export.save(program, path)
+    module = torch.export.load(path).module()
+    return lambda arrays: {name: out.numpy(force=True) for name, out in module(_tensors(arrays)).items()}
+
+
+def _check(policy: Deployed, runner: Runner, size: int, generator: np.random.Generator) -> int:
+    """Plays both side by side, each with its own recurrent state. Returns how many rows it compared."""
+    spaces, acting, checked = policy.model.spaces, Acting(policy.model, size), 0
+    carried: Arrays = {}
+    for _ in range(_STEPS):
+        inputs = _random_inputs(policy, size, generator)
+        typed = spaces.empty_observations(size)
+        typed |= {key: inputs[key].astype(array.dtype) for key, array in typed.items() if key in inputs}
+        decision, got = acting.act(typed, None), runner(inputs | carried)
+        expected = {action_name(p): v for p, v in spaces.action_columns(decision["action"]).items()}
+        if policy.model.is_recurrent:
+            carried, expected["next_state"] = {"state": got["next_state"]}, acting.state
+        clear = _has_no_tie(decision["outputs"], spaces.choices)
+        for name, values in expected.items():
+            if not np.allclose(got[name][clear], np.asarray(values)[clear], _TOLERANCE, _TOLERANCE):
+                raise RuntimeError(
+                    f"The exported {name} differs from the policy's at batch size {size}, so no file was "
+                    "written. The network may be random, or keep state in Python."
+                )
+        checked += int(clear.sum())
+    return checked
+
+
+def _has_no_tie(outputs: np.ndarray, choices: list[int]) -> np.ndarray:
+    """Between two equal logits, rounding decides."""
+    clear = np.ones(len(outputs), bool)
+    for logits in np.split(outputs, np.cumsum(choices, dtype=int), 1)[:-1]:
+        clear &= (logits > logits.max(1, keepdims=True) - 1e-5 * (1 + abs(logits.max(1, keepdims=True)))).sum(
+            1
+        ) == 1
+    return clear
+
+
+def _random_inputs(policy: Deployed, size: int, generator: np.random.Generator) -> Arrays:
+    spaces = policy.model.spaces
+    inputs = {leaf.key: _random_values(leaf, size, generator) for leaf in policy.leaves}
+    if spaces.masked:
+        draws = [generator.random((size, count)) for count in spaces.choices]
+        inputs[MASK] = np.concatenate([draw >= draw.max(1, keepdims=True) / 2 for draw in draws], 1)
+    if policy.model.is_recurrent:
+        inputs["state"] = np.zeros((size, policy.model.network.state_size), np.float32)
+    return inputs
+
+
+def _random_values(leaf: Leaf, size: int, generator: np.random.Generator) -> np.ndarray:
+    space = leaf.space
+    if space.dtype.kind == "f":  # at several scales, because wide bounds alone would saturate the network
+        scales = 10 ** generator.uniform(-2, 1, (size, *[1] * len(leaf.shape)))
+        values = scales * generator.standard_normal((size, *leaf.shape))
+        return values.clip(space.low, space.high).astype(space.dtype)
+    space.seed(int(generator.integers(2**31)))
+    return np.array([space.sample() for _ in range(size)], space.dtype)
+
+
+def _tensors(arrays: Arrays) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def _layout(arrays: Arrays) -> dict[str, tuple[tuple[int, ...], str]]:
+    return {name: (array.shape[1:], array.dtype.name) for name, array in arrays.items()}
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters warn of packages and operators that no policy uses."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)

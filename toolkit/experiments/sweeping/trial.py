@@ -1,0 +1,126 @@
+"""One run of a sweep, in a process of its own."""
+
+import json
+import multiprocessing
+import os
+import re
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from toolkit import forkserver
+from toolkit.config import RunConfig
+from toolkit.config.base import stored_settings
+from toolkit.config.fields import flag, settings_of
+from toolkit.config.files import read_toml, to_stored
+from toolkit.errors import InputError, exit_status
+from toolkit.run.folder import RunFolder
+from toolkit.run.metrics import Row, parse_rows
+
+# Going on with a run would not make it the one that was asked for, though `resume` lets these change.
+_DEFINING = {"env", "env_kwargs", "reset_kwargs", "scenes", "targets", "wrappers", "network", "encoder"}
+_DEFINING |= {"collector", "init_from", "vectorized"}
+
+
+class Trial:
+    """`status` is `waiting`, `running`, `finished`, `pruned` or `failed`."""
+
+    def __init__(self, train: Callable[[Any], Any], config: RunConfig, path: Path) -> None:
+        self.config, self.path, self._train = config, path, train
+        self._folder, self._log = RunFolder(path), path.with_name(f"{path.name}.log")
+        self.rows: list[Row] = []
+        self.score: float | None = None
+        self.error, self.is_bad_input = "", False
+        self._read_to = self._identity = 0
+        self._require_same_settings()
+        self.status = "finished" if self._has_finished() else "waiting"
+        self._read_new_rows()
+
+    @property
+    def frames(self) -> int:
+        return min(self.config.frames, int(self.rows[-1]["frames"])) if self.rows else 0
+
+    def start(self, placement: dict[str, Any]) -> None:
+        """`placement` is the settings that fit it to its share of the machine."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        settings = vars(self.config) | placement | {"out": str(self.path), "resume": True}
+        job = cloudpickle.dumps((self._train, type(self.config), settings))
+        self.process = forkserver.CONTEXT.Process(target=_train, args=(job, self._log, dict(os.environ)))
+        with forkserver.launching():
+            self.process.start()
+        self.status = "running"
+
+    def poll(self) -> None:
+        code = self.process.exitcode
+        self._read_new_rows()
+        if code is None:
+            return
+        if self._has_finished():
+            self.status = "finished"
+        elif self.status == "running":
+            output = self._log.read_text("utf-8", "replace") if self._log.exists() else ""
+            errors = re.findall(r"(?m)^[\w.]+: .*", output) if code in (1, 2) else []
+            cause = errors[-1] if errors else f"It ended with exit code {code}."
+            self.status, self.is_bad_input = "failed", code == 2
+            self.error = f"{cause.removeprefix('error: ')} (See {self._log}.)"
+
+    def stop(self) -> None:
+        """Have it save and exit."""
+        if self.process.is_alive():
+            self.process.terminate()
+
+    def _read_new_rows(self) -> None:
+        with suppress(FileNotFoundError), open(self._folder.metrics, "rb") as file:
+            if (identity := os.fstat(file.fileno()).st_ino) != self._identity:
+                self._identity, self._read_to, self.rows = identity, 0, []  # a resume writes the file anew
+            file.seek(self._read_to)
+            whole_lines = file.read().rpartition(b"\n")[0]
+            self._read_to += len(whole_lines)
+            self.rows += parse_rows(whole_lines)
+
+    def _has_finished(self) -> bool:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            summary = json.loads(self._folder.summary.read_bytes())
+            spent = summary["status"] == "finished" and summary["frames"] >= self.config.frames
+            if spent or summary["status"] == "solved":
+                self.score = float(summary["evaluation"]["return_mean"])
+                return True
+        return False
+
+    def _require_same_settings(self) -> None:
+        try:
+            stored = to_stored(read_toml(self._folder.config))
+        except InputError:
+            return  # it is new, or its own process will say what is damaged
+        settings = settings_of(type(self.config))
+        for name, wanted in stored_settings(self.config).items():
+            defines = not settings[name].changeable or name in _DEFINING
+            if defines and stored.get(name, wanted) != wanted:
+                raise InputError(
+                    f"{self.path} was run with {flag(name)} {stored[name]}, not {wanted}. "
+                    "Repeat the sweep's first command, or choose another --out."
+                )
+
+
+def _train(job: bytes, log: Path, environment: dict[str, str]) -> None:
+    os.environ.update(environment)  # the fork server has the one that it started with
+    with open(log, "ab") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    with exit_status():
+        train, config_class, settings = cloudpickle.loads(job)
+        train(config_class(**settings))
+
+
+def _stop_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    wait([parent.sentinel])
+    os.kill(os.getpid(), signal.SIGTERM)
