@@ -12,7 +12,7 @@ from torchrl.objectives.value import GAE
 from toolkit import InputError
 from toolkit.collect import CollectorConfig, make_collector
 from toolkit.config import setting
-from toolkit.learn import Learner, add_values, batch_buffer, explained_variance, standardize
+from toolkit.learn import Learner, add_values, batch_buffer, explained_variance, passes, standardize
 from toolkit.run import Result, Run, main
 
 
@@ -71,8 +71,8 @@ def train(config: Config) -> Result:
             buffer.extend(learner.samples(batch, config.sequence))
             run.log(lr=lr, clip=clip, explained_variance=explained_variance(batch))
 
-            for _ in range(config.epochs):
-                metrics = learner.step(buffer.sample(), config.minibatch)
+            for shuffled in passes(buffer, config.epochs, config.minibatch):
+                metrics = learner.step(shuffled, config.minibatch)
                 run.log(metrics)
                 if config.target_kl is not None and metrics["kl"] > config.target_kl:
                     break

@@ -13,7 +13,7 @@ LAYERS = [
     ["run"],
     ["collect", "learn"],
     ["envs", "models", "parallel"],
-    ["config", "spaces", "seeds", "forkserver", "user_code", "tables"],
+    ["config", "spaces", "seeds", "forkserver", "user_code", "tables", "cache", "gpu"],
     ["errors"],
 ]
 HEIGHT = {name: -row for row, names in enumerate(LAYERS) for name in names}

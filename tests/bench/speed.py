@@ -1,78 +1,125 @@
-"""PPO against Stable-Baselines3: same network, settings and envs, run in turn. Use a quiet machine."""
+"""Speed and memory beside other libraries: same network, settings and envs, in turn. Use a quiet machine."""
 
-import json
+import statistics
 import tempfile
-from pathlib import Path
 
 from tests.bench.measure import print_row, run_parts, run_python, spread
-from tests.bench.workloads import WARM_UP_BATCHES, WORKLOADS
+from tests.bench.race import HEADER, race, timed, times
+from tests.bench.workloads import A2C, CARTPOLE, LANDER, LSTM, PONG, WALKER, Workload
+from toolkit.config.files import presets_of
 
-SB3_CHOICES = [("dummy", 1), ("dummy", 2), ("subproc", 1)]
-
-
-def run_sb3(work, frames, choice, **options):
-    measured = run_python("-m", "tests.bench.sb3_ppo", work.env, frames, *choice, **options)
-    return measured, json.loads(measured.output)
-
-
-def run_toolkit(work, frames, collector, compile="on", **options):
-    with tempfile.TemporaryDirectory() as out:
-        flags = f"--preset none --no-normalize --device cpu --eval-every 0 --eval-episodes 1 --env {work.env}"
-        flags += (
-            f" --envs {work.envs} --steps {work.steps} --minibatch {work.minibatch} --epochs {work.epochs}"
-        )
-        flags += f" --frames {frames} --collector {collector} --compile {compile}"
-        measured = run_python("-m", "toolkit", "train", "ppo", *flags.split(), "--out", out, **options)
-        rows = (Path(out) / "metrics.jsonl").read_text().splitlines()
-    return measured, [json.loads(row)["wall_s"] for row in rows]
-
-
-def steady_fps(run, work, how):
-    """Timed from the end of the warm-up. One more batch follows, because the last one is evaluated."""
-    # Async workers run ahead while the update compiles, so the warm-up also uses up their head start.
-    _, ends = run(work, (WARM_UP_BATCHES + work.batches + 1) * work.batch, how)
-    return work.batches * work.batch / (ends[-2] - ends[WARM_UP_BATCHES - 1])
+SB3 = ("sb3", [{"threads": 1}, {"threads": 2}, {"vector": "subproc"}])
+INLINE = {"collector": "inline"}
+ASYNC = [{"collector": "async", "workers": workers} for workers in (1, 2)]
 
 
 def steady(rounds):
-    print_row("Workload", "Side", "Frames a second", "Times SB3's", header=True)
-    for work in WORKLOADS.values():
-        best = max(SB3_CHOICES, key=lambda choice: steady_fps(run_sb3, work, choice))
-        sides = {f"SB3 ({best[0]}, threads={best[1]})": (run_sb3, best)}
-        sides |= {collector: (run_toolkit, collector) for collector in ("inline", "async")}
-        speeds = [[steady_fps(run, work, how) for run, how in sides.values()] for _ in range(rounds)]
-        for column, side in enumerate(sides):
-            ratios = [row[column] / row[0] for row in speeds]
-            print_row(
-                work.env,
-                side,
-                spread([row[column] for row in speeds]),
-                spread(ratios, ".2f") if column else "",
-            )
+    print_row(*HEADER, header=True)
+    results = {}
+    for work in (CARTPOLE, LANDER, WALKER):
+        entrants = {
+            "SB3": SB3,
+            "SBX": ("sb3", [{"library": "sbx"}, {"library": "sbx", "vector": "subproc"}]),
+            "stock TorchRL": ("stock", [{"vector": "gymnasium"}, {"vector": "gymnasium", "worker": True}]),
+            "inline": ("ours", [INLINE]),
+            "async": ("ours", ASYNC),
+            "envs alone": ("ceiling", [{}]),
+        }
+        if work is not CARTPOLE:
+            entrants |= {
+                "SB3 on EnvPool": ("sb3", [{"vector": "envpool"}]),
+                "async on EnvPool": ("ours", [options | {"env_backend": "envpool"} for options in ASYNC]),
+                "EnvPool alone": ("ceiling", [{"envpool": True}]),
+            }
+        results[work] = race(work, entrants, rounds)
+    print()
+    print_row(
+        "Workload",
+        "async, times SBX",
+        "inline µs a frame: envs",
+        "acting",
+        "learning",
+        "the rest",
+        header=True,
+    )
+    for work, result in results.items():
+        total, envs = (
+            statistics.median(1e6 / r["fps"] for r in result[side]) for side in ("inline", "envs alone")
+        )
+        collecting, learning = (
+            statistics.median(1e6 * r[part] / (work.batches * work.batch) for r in result["inline"])
+            for part in ("collect_s", "learn_s")
+        )
+        parts = (envs, collecting - envs, learning, total - collecting - learning)
+        print_row(work.name, times(result["async"], result["SBX"]), *(f"{part:.0f}" for part in parts))
+
+
+def other_algorithms(rounds):
+    print_row(*HEADER, header=True)
+    race(A2C, {"SB3": SB3, "toolkit": ("ours", [INLINE, ASYNC[0]])}, rounds)
+    race(LSTM, {"sb3-contrib": SB3, "toolkit": ("ours", [ASYNC[0] | {"compile": "off"}])}, rounds)
+    ours = [INLINE | {"threads": 2, "compile": "off"}, ASYNC[0] | {"compile": "off"}]
+    peer = [{"threads": 2}, {"threads": 2, "vector": "subproc"}]
+    race(PONG, {"SB3": ("sb3", peer), "toolkit": ("ours", ours)}, rounds)
+
+
+def throughput(rounds):
+    """The preset has other settings than SB3's workload. `make scores` shows that it solves the task."""
+    preset = presets_of("ppo")["cartpole-throughput"]
+    settings = {name: value for name, value in preset.items() if name != "frames"}
+    work = Workload(
+        "", *(preset[name] for name in ("env", "envs", "steps", "minibatch", "epochs")), batches=60
+    )
+    results = [(timed(CARTPOLE, "sb3", {"threads": 2}), timed(work, "ours", settings)) for _ in range(rounds)]
+    peer, ours = zip(*results, strict=True)
+    print_row("SB3 on the CartPole workload", "cartpole-throughput", "Times SB3's", header=True)
+    print_row(*(spread([r["fps"] for r in side]) for side in (peer, ours)), times(ours, peer))
+
+
+def whole_sb3(frames, **options):
+    code = "from tests.bench.sides.sb3 import train; from tests.bench.workloads import CARTPOLE as work; "
+    return run_python("-c", f"{code}train(work, -(-{frames} // work.batch), threads=2)", **options)
+
+
+def whole_toolkit(frames, flags, **options):
+    work = CARTPOLE
+    line = f"train ppo --preset none --no-normalize --device cpu --eval-every 0 --eval-episodes 1 --env {work.env}"
+    line += f" --envs {work.envs} --steps {work.steps} --minibatch {work.minibatch} --epochs {work.epochs}"
+    with tempfile.TemporaryDirectory() as out:
+        return run_python("-m", "toolkit", *f"{line} --frames {frames} {flags} --out".split(), out, **options)
 
 
 def whole_process(rounds):
-    work, seconds = WORKLOADS["CartPole-v1"], {}
+    sides = {"async, cold cache": "", "async, warm cache": "", "inline, warm cache": "--collector inline"}
+    seconds = {side: [] for side in ("SB3", *sides)}
     for _ in range(rounds):
-        seconds.setdefault("SB3", []).append(run_sb3(work, 100_000, SB3_CHOICES[0])[0].seconds)
+        seconds["SB3"].append(whole_sb3(100_000).seconds)
         with tempfile.TemporaryDirectory() as cache:
-            for side in ("async, cold compile cache", "async, warm cache", "inline, warm cache"):
-                environment = {"TORCHINDUCTOR_CACHE_DIR": cache}
-                measured, _ = run_toolkit(work, 100_000, side.split(",")[0], "auto", environment=environment)
-                seconds.setdefault(side, []).append(measured.seconds)
-    print_row("100k CartPole frames", "Seconds for the whole process", header=True)
+            environment = {"TORCHINDUCTOR_CACHE_DIR": cache, "XDG_CACHE_HOME": cache}
+            for side, flags in sides.items():
+                seconds[side].append(whole_toolkit(100_000, flags, environment=environment).seconds)
+    print_row("100k CartPole frames", "Seconds for the whole process", "Share of SB3's", header=True)
     for side, values in seconds.items():
-        print_row(side, spread(values, ".1f"))
+        shares = [own / peer for own, peer in zip(values, seconds["SB3"], strict=True)]
+        print_row(side, spread(values, ".1f"), spread(shares, ".2f"))
 
 
-def memory(_):
-    work = WORKLOADS["CartPole-v1"]
-    run_toolkit(work, work.batch, "inline")  # fills the compile cache
+def memory(rounds):
     print_row("20k CartPole frames", "Peak MiB, all processes", header=True)
-    print_row("SB3", f"{run_sb3(work, 20_000, SB3_CHOICES[0], memory=True)[0].peak_mib:.0f}")
-    for collector in ("inline", "async"):
-        print_row(collector, f"{run_toolkit(work, 20_000, collector, memory=True)[0].peak_mib:.0f}")
+    print_row("SB3", f"{whole_sb3(20_000, memory=True).peak_mib:.0f}")
+    whole_toolkit(1, "--collector inline --compile on")  # fills the cache
+    for flags in ("--collector inline", "--collector inline --envs 80", "--collector async"):
+        print_row(flags, f"{whole_toolkit(20_000, f'{flags} --compile on', memory=True).peak_mib:.0f}")
+
+
+def more_envs(rounds):
+    works = (CARTPOLE, CARTPOLE._replace(envs=80, batches=6))
+    few, many = zip(*([timed(work, "ours", INLINE) for work in works] for _ in range(rounds)), strict=True)
+    print_row("Frames a second inline, 8 envs", "80 envs", "Ratio", header=True)
+    print_row(*(spread([r["fps"] for r in side]) for side in (few, many)), times(many, few))
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"steady": steady, "whole-process": whole_process, "memory": memory})
+    # Whole processes come first, while no other holds libraries that they could share.
+    parts = (whole_process, memory, steady, other_algorithms, throughput, more_envs)
+    run_parts(__doc__, {part.__name__.replace("_", "-"): part for part in parts})

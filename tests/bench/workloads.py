@@ -1,24 +1,26 @@
-"""The PPO settings that both sides of the speed benchmark use."""
+"""The settings that every side of a speed benchmark uses."""
 
 from typing import NamedTuple
 
 
 class Workload(NamedTuple):
+    name: str
     env: str
     envs: int
     steps: int
     minibatch: int
     epochs: int
     batches: int  # timed, after the warm-up
+    kind: str = "mlp"  # or a2c, lstm or cnn
 
     @property
     def batch(self):
         return self.envs * self.steps
 
 
-WARM_UP_BATCHES = 2
-WORKLOADS = {
-    "CartPole-v1": Workload("CartPole-v1", 8, 32, 256, 20, batches=60),
-    "LunarLander-v3": Workload("LunarLander-v3", 16, 256, 64, 4, batches=5),
-    "BipedalWalker-v3": Workload("BipedalWalker-v3", 16, 256, 64, 10, batches=3),
-}
+CARTPOLE = Workload("CartPole-v1", "CartPole-v1", 8, 32, 256, 20, batches=60)
+LANDER = Workload("LunarLander-v3", "LunarLander-v3", 16, 256, 64, 4, batches=4)
+WALKER = Workload("BipedalWalker-v3", "BipedalWalker-v3", 16, 256, 64, 10, batches=3)
+A2C = Workload("A2C, CartPole-v1", "CartPole-v1", 8, 5, 40, 1, batches=500, kind="a2c")
+LSTM = CARTPOLE._replace(name="LSTM PPO, CartPole-v1", batches=15, kind="lstm")
+PONG = Workload("CNN PPO, Pong", "ALE/Pong-v5", 8, 128, 256, 4, batches=2, kind="cnn")

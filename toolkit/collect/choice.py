@@ -72,6 +72,8 @@ def episode_collector(
     source: EnvSource, model: ActorCritic, config: RunConfig, ranks: Ranks | None = None
 ) -> Collector:
     """Plays one whole episode in each env for a batch. `("collector", "mask")` is false on the padding."""
+    if source.is_pooled:
+        raise InputError("Whole episodes need each env alone, so leave out --env-backend envpool.")
     return InlineCollector(
         Assignment.for_learner(source, config, ranks or Ranks()),
         model,

@@ -13,6 +13,7 @@ from toolkit.config import RunConfig
 from toolkit.envs import EnvSource
 from toolkit.envs.batch import EnvBatch, Step
 from toolkit.envs.vector import make_batch
+from toolkit.gpu import GpuOptions
 from toolkit.models import ActorCritic
 from toolkit.models.acting import Acting
 from toolkit.models.distribution import draw_noise
@@ -34,13 +35,15 @@ class Assignment:
     gamma: float
     seed: int
     reward_clip: float | None = None
+    gpu: GpuOptions = GpuOptions()
     frames_done: int = 0
     positions: Positions | None = None
 
     @classmethod
     def for_learner(cls, source: EnvSource, config: RunConfig, ranks: Ranks) -> "Assignment":
         indices = range(ranks.rank * config.envs, (ranks.rank + 1) * config.envs)
-        return cls(source, indices, config.steps, config.gamma, config.seed, config.reward_clip)
+        gpu = GpuOptions(config.pin_memory, config.cuda_graphs)
+        return cls(source, indices, config.steps, config.gamma, config.seed, config.reward_clip, gpu)
 
     def after(self, frames: int, positions: Positions | None = None) -> "Assignment":
         return dataclasses.replace(self, frames_done=frames, positions=positions)
@@ -129,7 +132,7 @@ class Rollout:
         self.envs = envs
         self._steps = assignment.steps
         self._recorder = Recorder(envs, assignment)
-        self._acting = Acting(model, envs.size)
+        self._acting = Acting(model, envs.size, assignment.gpu)
         self._indices, self._log = assignment.indices, ActionLog(envs)
         self.restored = self._restore(assignment)
 
@@ -144,7 +147,7 @@ class Rollout:
 
     def _restore(self, assignment: Assignment) -> bool:
         known = assignment.positions or {}
-        if assignment.source.vectorized or not known.keys() >= set(self._indices):
+        if assignment.source.steps_as_one or not known.keys() >= set(self._indices):
             return False
         if not self._log.restore([known[index] for index in self._indices]):
             self.envs.reset(dict(enumerate(assignment.seeds(Stream.ENV))))

@@ -40,7 +40,7 @@ class ServerCollector:
 
     def start(self, frames: int, positions: object = None) -> None:
         assignment, spaces = self._assignment.after(frames), self._model.spaces
-        self._acting = Acting(self._model, self._size)
+        self._acting = Acting(self._model, self._size, assignment.gpu)
         self._states = self._acting.state.copy()
         self._generator = np.random.default_rng(assignment.seeds(Stream.ACTIONS))
         answers = {

@@ -68,6 +68,11 @@ class RunConfig(metaclass=_Resolving):
     frame_stack: int = setting(1, "Show this many of the last observations.", least=1)
     atari: bool = setting(False, "Skip four frames, and make them 84x84 and grey.")
     vectorized: bool = setting(False, "Use the env's native vector form.", changeable=True)
+    env_backend: Literal["gymnasium", "envpool"] = setting(
+        "gymnasium",
+        "envpool trains on EnvPool's form of the env, and evaluates on Gymnasium's.",
+        changeable=True,
+    )
     ignore_keys: tuple[str, ...] = setting((), "Observation keys to leave out.")
     max_episode_steps: int | None = setting(None, "Cut episodes at this length.", least=1)
     frames: int = setting(1_000_000, "Agent steps to train for.", least=1, changeable=True)
@@ -112,6 +117,11 @@ class RunConfig(metaclass=_Resolving):
     compile: Literal["auto", "on", "off"] = setting(
         "auto", "Compile the update; auto does if the run is long enough to gain.", changeable=True
     )
+    precision: Literal["float32", "bf16"] = setting(
+        "float32", "bf16 runs the network in bfloat16 during updates.", changeable=True
+    )
+    pin_memory: bool = setting(False, "GPU: copy through pinned memory, without waiting.", changeable=True)
+    cuda_graphs: bool = setting(False, "GPU: replay updates and inference as CUDA graphs.", changeable=True)
     env_timeout: float = setting(
         300.0, "Seconds without progress after which a worker or rank is hung.", above=0, changeable=True
     )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
@@ -49,6 +50,8 @@ class SingleEnv(gymnasium.Env):
 
 def batched(vector: VectorEnv, actions: Any) -> Any:
     space = vector.single_action_space
+    if space.shape is not None:  # `concatenate` would go through them one by one
+        return np.asarray(actions, space.dtype)
     empty: Any = create_empty_array(space, vector.num_envs)
     return concatenate(space, actions, empty)
 

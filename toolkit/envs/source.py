@@ -14,6 +14,7 @@ from toolkit.config.files import is_placeholder
 from toolkit.envs.from_torchrl import FromTorchRL
 from toolkit.envs.masks import mask_reader
 from toolkit.envs.plain import PlainEnv
+from toolkit.envs.pool import PoolVector
 from toolkit.envs.single import SingleEnv
 from toolkit.envs.wrappers import Wrapper, resolve_wrappers
 from toolkit.errors import InputError, missing_extra, suggest
@@ -21,7 +22,16 @@ from toolkit.spaces import Spaces
 from toolkit.user_code import callables_in, import_callable, import_module
 
 _EXTRAS = ("box2d", "mujoco")
-_OPTIONS = ("reset_kwargs", "actions", "ignore_keys", "wrappers", "frame_stack", "atari", "vectorized")
+_OPTIONS = (
+    "reset_kwargs",
+    "actions",
+    "ignore_keys",
+    "wrappers",
+    "frame_stack",
+    "atari",
+    "vectorized",
+    "env_backend",
+)
 
 
 class EnvSource:
@@ -44,11 +54,12 @@ class EnvSource:
         frame_stack: int = 1,
         atari: bool = False,
         vectorized: bool = False,
+        env_backend: str = "gymnasium",
     ) -> None:
         self.name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
         self._kwargs, self._max_episode_steps = dict(kwargs or {}), max_episode_steps
         self._reset_kwargs, self._actions = dict(reset_kwargs or {}), actions
-        self._evaluates = False
+        self._evaluates = self.is_pooled = False
         named = [("env", env), *self._kwargs.items(), *self._reset_kwargs.items()]
         for name, value in [*named, *(("wrapper", wrapper) for wrapper in wrappers)]:
             if is_placeholder(value):
@@ -73,12 +84,16 @@ class EnvSource:
             spec = self._maker if isinstance(self._maker, EnvSpec) else trial.spec
         self.step_limit = max_episode_steps or (spec.max_episode_steps if spec else None)
         self.reward_threshold = spec.reward_threshold if spec else None
+        self.is_pooled = env_backend == "envpool"
+        if self.is_pooled:
+            self._check_pooled()
+        self.steps_as_one = self.vectorized or self.is_pooled
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "EnvSource":
         """The env that a config's values describe."""
         navigation = {name: settings[name] for name in ("scenes", "targets") if settings[name]}
-        options = {name: settings[name] for name in _OPTIONS}
+        options = {name: settings[name] for name in _OPTIONS if name in settings}
         return cls(
             settings["env"], settings["env_kwargs"] | navigation, settings["max_episode_steps"], **options
         )
@@ -114,12 +129,14 @@ class EnvSource:
         return gymnasium.wrappers.TimeLimit(env, self._max_episode_steps) if self._max_episode_steps else env
 
     def make_vector(self, size: int) -> VectorEnv:
-        """One native vector env. Only for a source that is `vectorized`."""
-        if not isinstance(self._maker, EnvSpec):
-            return self._maker(**self._kwargs | {"num_envs": size})
+        """One native vector env. Only for a source that `steps_as_one`."""
         limit: dict[str, Any] = (
             {"max_episode_steps": self._max_episode_steps} if self._max_episode_steps else {}
         )
+        if self.is_pooled:
+            return PoolVector(self.name, size, self._kwargs | limit)
+        if not isinstance(self._maker, EnvSpec):
+            return self._maker(**self._kwargs | {"num_envs": size})
         return gymnasium.make_vec(self._maker, size, "vector_entry_point", **self._kwargs | limit)
 
     def register_here(self) -> None:
@@ -152,6 +169,18 @@ class EnvSource:
         if self._wrappers or (self._max_episode_steps and not is_registered):
             raise InputError(
                 "Wrappers and time limits act on single envs. Put them in the vector env itself."
+            )
+
+    def _check_pooled(self) -> None:
+        if self._wrappers or self.vectorized or self.spaces.masked or self.spaces.leaves[0].path:
+            raise InputError(
+                "--env-backend envpool takes a plain Gymnasium id with one array as its observation. "
+                "Leave out wrappers, masks, --atari, --frame-stack and --vectorized."
+            )
+        pool = self.make_vector(1)
+        if not Spaces(pool.single_observation_space, pool.single_action_space).fits(self.spaces):
+            raise InputError(
+                f"EnvPool's {self.name} has other spaces than Gymnasium's. Leave out --env-backend."
             )
 
     def _make_trial(self) -> gymnasium.Env:

@@ -13,7 +13,7 @@ from toolkit.spaces import MASK, Arrays
 
 
 def make_batch(source: EnvSource, seeds: Sequence[int], first_index: int = 0) -> EnvBatch:
-    return (VectorBatch if source.vectorized else EnvBatch)(source, seeds, first_index)
+    return (VectorBatch if source.steps_as_one else EnvBatch)(source, seeds, first_index)
 
 
 class VectorBatch(EnvBatch):

@@ -1,14 +1,33 @@
 """Turning a function of tensors into one compiled graph. All calls into torch's private compiler are here."""
 
+import fcntl
+import hashlib
 import os
+import platform
+import re
 import shutil
+import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-TensorFunction = Callable[..., Sequence[Tensor]]
+from toolkit.cache import cache_folder
+from toolkit.gpu import TensorFunction
+
+_CPU_OPTIONS = {
+    "compile_threads": 1,
+    "cpp.use_decompose_tanh": True,  # the exact tanh takes a third of a small update
+    # Trying out each vector instruction set, precompiling headers and optimising the glue slow a cold start.
+    "cpp.vec_isa_ok": True,
+    "aot_inductor.precompile_headers": False,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+}
 
 
 class NotCompiled(Exception):
@@ -55,11 +74,36 @@ def _compile(graph: torch.fx.GraphModule, example: Sequence[Tensor]) -> TensorFu
     # `torch.compile` would add guards and a Python frame that cost half as much as a small update.
     from torch import _inductor
 
-    options = {"cpp_wrapper": example[0].device.type == "cpu", "compile_threads": 1}
-    # Trying out each vector instruction set and precompiling headers would triple a cold start.
-    options |= {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
-    with torch.no_grad():
-        return _inductor.compile(graph, [tensor.clone() for tensor in example], options)
+    inputs: list[Any] = [tensor.clone() for tensor in example]
+    if inputs[0].device.type != "cpu":
+        with torch.no_grad():
+            return _inductor.compile(graph, inputs, {"compile_threads": 1})
+    # Ahead of time, because a library loads in milliseconds, and Inductor's own cache takes seconds.
+    library = cache_folder("updates") / f"{_fingerprint(graph, inputs)}.so"
+    with open(library.with_suffix(".lock"), "w") as lock:
+        with suppress(OSError):  # where it can, one process compiles for all that need this graph
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            with tempfile.TemporaryDirectory(dir=library.parent) as scratch, torch.no_grad():
+                options = _CPU_OPTIONS | {"aot_inductor.output_path": f"{scratch}/update.so"}
+                built: Any = _inductor.aot_compile(graph, tuple(inputs), options=options)
+                with open(built, "rb") as file:
+                    os.fsync(file.fileno())
+                os.replace(built, library)
+    runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1)
+    return lambda *tensors: runner.run(list(tensors))
+
+
+def _fingerprint(graph: torch.fx.GraphModule, inputs: Sequence[Tensor]) -> str:
+    """Of all that a library depends on. Nodes with other processors may share one home folder."""
+    processor = platform.node()
+    with suppress(OSError, IndexError):
+        processor = re.findall(r"(?m)^(?:flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text())[0]
+    constants = [attrgetter(str(node.target))(graph) for node in graph.graph.find_nodes(op="get_attr")]
+    layouts = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in [*inputs, *constants]]
+    machine = (torch.__version__, platform.libc_ver(), processor, torch.get_num_threads(), _CPU_OPTIONS)
+    described = (graph.code, layouts, [constant.tolist() for constant in constants], machine)
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
 
 
 def _outputs_and_inputs(function: TensorFunction, example: Sequence[Tensor]) -> list[Tensor]:

@@ -11,15 +11,18 @@ from torch import Tensor
 
 from toolkit.config import RunConfig
 from toolkit.errors import notice
-from toolkit.learn.compiler import NotCompiled, TensorFunction, compile_function
+from toolkit.gpu import CudaGraph, TensorFunction
+from toolkit.learn.compiler import NotCompiled, compile_function
 from toolkit.learn.objective import Objective
 from toolkit.learn.optimizer import FlatOptimizer
 from toolkit.models import ActorCritic
+from toolkit.models.cores import unrolling
 from toolkit.parallel import Ranks
 
 # From here on, the time saved repays a cold compile. A count, not a clock or the cache's state, decides,
 # so the same config always takes the same path and gives the same weights.
 _UPDATES_WORTH_COMPILING = 7_000
+_MOST_UNROLLED = 32  # compiling takes longer with each
 _MASK = ("collector", "mask")
 _LOSS_KEYS = ("action", "action_log_prob", "advantage", "value_target", _MASK)
 
@@ -43,22 +46,28 @@ class Learner:
     ) -> None:
         self._config = config
         self._ranks = ranks or Ranks()
-        self._objective = Objective(model, loss)
+        self._objective = Objective(model, loss, config.precision == "bf16")
         self._keys = [*model.input_keys, *_LOSS_KEYS, *extra_keys]
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._optimizer = FlatOptimizer(trained, model.critic_parameters(), config)
         self._stepped = self._optimizer.tensors
         self._is_recurrent = model.is_recurrent
+        self._core_layers = model.architecture.core_layers if model.is_recurrent else 0
+        owners = (name.rpartition(".") for name, _ in self._objective.named_buffers())
+        self._buffers: list[tuple[Any, str]] = [
+            (self._objective.get_submodule(owner)._buffers, name) for owner, _, name in owners
+        ]
         self._metric_names: list[str] = []
-        self._compiled: dict[Any, TensorFunction] = {}
+        self._functions: dict[Any, TensorFunction] = {}
         graphs = 1 if self._ranks.size == 1 else 2
-        pays = updates >= graphs * _UPDATES_WORTH_COMPILING
+        pays = updates >= graphs * _UPDATES_WORTH_COMPILING and not model.is_recurrent
         self._compiles = config.compile == "on" or (config.compile == "auto" and pays)
+        self._captures = config.cuda_graphs and model.device.type == "cuda"
 
     @property
     def compiled(self) -> bool:
         """Whether updates are running as a compiled graph."""
-        return self._compiles and bool(self._compiled)
+        return self._compiles and bool(self._functions)
 
     def schedule(self, progress: float, *, critic_only: bool = False) -> float:
         """Set and return the learning rate for a run that is `progress` (0 to 1) of the way through."""
@@ -79,30 +88,30 @@ class Learner:
         """Update once on `batch`, or once on each `minibatch` frames of it in turn. Returns mean metrics."""
         keys, columns = self._columns(batch)
         size = max(1, minibatch * len(batch) // batch.numel()) if minibatch else len(batch)
-        minibatches = zip(*(column.split(size) for column in columns), strict=True)
+        minibatches = [columns] if size >= len(batch) else zip(*(c.split(size) for c in columns), strict=True)
         state, rows = self._state(), []
         for tensors in minibatches:
             if self._ranks.size == 1:
-                rows.append(self._call("step", (keys, batch.ndim), [*state, *tensors])[0])
+                rows.append(self._call("step", (keys, batch.ndim), state, tensors)[0])
             else:
-                gradient, metrics = self._call("gradient", (keys, batch.ndim), [*state, *tensors])
+                gradient, metrics = self._call("gradient", (keys, batch.ndim), state, tensors)
                 if _MASK in keys:  # a rank counts for as many steps as it played
                     played = tensors[keys.index(_MASK)].sum().float()
                     gradient = gradient * played / self._ranks.mean(played)
-                (norm,) = self._call("apply", (), [*self._stepped.values(), self._ranks.mean(gradient)])
+                (norm,) = self._call("apply", (), [*self._stepped.values()], [self._ranks.mean(gradient)])
                 rows.append(torch.cat([metrics, norm]))
-        return self._named(self._ranks.mean(torch.stack(rows).mean(0)))
+        return self._named(self._ranks.mean(rows[0] if len(rows) == 1 else torch.stack(rows).mean(0)))
 
     def gradient(self, batch: TensorDict) -> tuple[Tensor, dict[str, float]]:
         """This process's gradient as one flat tensor, and the loss's metrics. Nothing is changed."""
         keys, columns = self._columns(batch)
-        gradient, metrics = self._call("gradient", (keys, batch.ndim), [*self._state(), *columns])
+        gradient, metrics = self._call("gradient", (keys, batch.ndim), self._state(), columns)
         return gradient, self._named(metrics)
 
     def apply(self, gradient: Tensor) -> dict[str, float]:
         """Clip a flat gradient and take one optimiser step along it."""
-        inputs = [*self._stepped.values(), gradient.to(self._stepped["weights"].device)]
-        return {"grad_norm": float(self._call("apply", (), inputs)[0])}
+        gradient = gradient.to(self._stepped["weights"].device)
+        return {"grad_norm": float(self._call("apply", (), [*self._stepped.values()], [gradient])[0])}
 
     def state_dict(self) -> dict[str, Any]:
         return self._optimizer.state_dict()
@@ -131,7 +140,7 @@ class Learner:
 
     def _state(self) -> list[Tensor]:
         """Every tensor but the batch that an update reads. As inputs, their values are not frozen."""
-        return [*self._optimizer.tensors.values(), *self._objective.buffers()]
+        return [*self._optimizer.tensors.values(), *(table[name] for table, name in self._buffers)]
 
     def _named(self, metrics: Tensor) -> dict[str, float]:
         named = dict(zip([*self._metric_names, "grad_norm"], metrics.tolist(), strict=False))
@@ -139,22 +148,35 @@ class Learner:
             raise FloatingPointError("The loss or its gradient is NaN or infinite. Try a lower --lr.")
         return named
 
-    def _call(self, job: str, layout: tuple[Any, ...], inputs: list[Tensor]) -> Sequence[Tensor]:
-        signature = (job, layout, inputs[-1].shape)
-        if self._compiles and signature not in self._compiled:
-            try:
-                if self._is_recurrent:
-                    raise NotCompiled("a recurrent core's work depends on where episodes end")
-                if sum(known[0] == job for known in self._compiled) == 2:  # whole minibatches, and the rest
-                    raise NotCompiled("its batches keep changing shape")
-                traced = functools.partial(self._run, job, layout, True)
-                self._compiled[signature] = compile_function(lambda *tensors: traced(*tensors), inputs)
-            except NotCompiled as reason:
-                notice(f"The update runs eagerly, because {reason}.")
-                self._compiles = False
-        if self._compiles:
-            return self._compiled[signature](*inputs)
-        return self._run(job, layout, False, *inputs)
+    def _call(
+        self, job: str, layout: tuple[Any, ...], fixed: list[Tensor], data: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        signature = (job, layout, data[-1].shape)
+        if (function := self._functions.get(signature)) is None:
+            function = functools.partial(self._run, job, layout, False)
+            if self._compiles or self._captures:
+                function = self._functions[signature] = self._faster(
+                    function, signature, [*fixed, *data], len(fixed)
+                )
+        return function(*fixed, *data)
+
+    def _faster(
+        self, function: TensorFunction, signature: tuple[Any, ...], inputs: list[Tensor], fixed: int
+    ) -> TensorFunction:
+        job, layout, shape = signature
+        try:
+            if sum(known[0] == job for known in self._functions) == 2:  # whole minibatches, and the rest
+                self._captures = False
+                raise NotCompiled("its batches keep changing shape")
+            if self._compiles:
+                if job != "apply" and self._core_layers * shape[min(1, len(shape) - 1)] > _MOST_UNROLLED:
+                    raise NotCompiled(f"its core would unroll to over {_MOST_UNROLLED} steps of a layer")
+                function = compile_function(lambda *given: self._run(job, layout, True, *given), inputs)
+        except NotCompiled as reason:
+            notice(f"The update runs eagerly, because {reason}.")
+            self._compiles = False
+            self._functions.clear()
+        return CudaGraph(function, inputs, fixed) if self._captures and inputs[0].is_cuda else function
 
     def _run(self, job: str, layout: tuple[Any, ...], tracing: bool, *inputs: Tensor) -> list[Tensor]:
         remaining = iter(inputs)
@@ -166,7 +188,7 @@ class Learner:
         keys, dimensions = layout
         batch = TensorDict(dict(zip(keys, data, strict=True)), data[0].shape[:dimensions])
         leaves: Sequence[Tensor] = self._optimizer.parameters
-        with torch.enable_grad():
+        with torch.enable_grad(), unrolling(self._objective, tracing or self._captures):
             if tracing:
                 leaves = [
                     view.detach().requires_grad_() for view in self._optimizer.views(tensors["weights"])

@@ -20,8 +20,9 @@ _METRICS = {
 class Objective(nn.Module):
     """Sums a loss's `loss_*` outputs, and picks out the ones to log."""
 
-    def __init__(self, model: ActorCritic, loss: Any) -> None:
+    def __init__(self, model: ActorCritic, loss: Any, bf16: bool) -> None:
         super().__init__()
+        self._bf16 = bf16
         if getattr(loss, "functional", False):
             raise ValueError(
                 "Build the loss with functional=False, so that it reads the model's own weights."
@@ -33,7 +34,7 @@ class Objective(nn.Module):
             loss._get_entropy = lambda distribution, adv_shape: distribution.entropy().unsqueeze(-1)
 
     def forward(self, batch: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
-        batch = self.model.with_outputs(batch)
+        batch = self.model.with_outputs(batch, self._bf16)
         terms = self.loss(batch)
         if (played := batch.get(("collector", "mask"), None)) is not None:  # the loss reports padding too
             terms["entropy"] = (

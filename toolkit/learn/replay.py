@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import psutil
@@ -24,6 +24,15 @@ def batch_buffer(size: int, device: torch.device) -> TensorDictReplayBuffer:
     """
     storage = LazyTensorStorage(size, device=device)
     return TensorDictReplayBuffer(storage=storage, sampler=SamplerWithoutReplacement(), batch_size=size)
+
+
+def passes(buffer: TensorDictReplayBuffer, epochs: int, minibatch: int) -> Iterator[TensorDict]:
+    """A `batch_buffer`'s batch, shuffled anew for each epoch unless one minibatch holds all of it."""
+    shuffled = None
+    for _ in range(epochs):
+        if shuffled is None or minibatch < shuffled.numel():
+            shuffled = buffer.sample()
+        yield shuffled
 
 
 class ReplayMemory:

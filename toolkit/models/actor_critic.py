@@ -1,6 +1,7 @@
 """The model that every recipe trains, and its two faces for TorchRL's losses."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -76,9 +77,11 @@ class ActorCritic(nn.Module):
     def _log_std(self) -> Tensor | None:
         return None if self.log_std is None else self.log_std * self.architecture.log_std_scale
 
-    def with_outputs(self, batch: TensorDict) -> TensorDict:
-        outputs, value = self(batch)
-        return batch.copy().set(_OUTPUTS, outputs).set(_VALUE, value)
+    def with_outputs(self, batch: TensorDict, bf16: bool = False) -> TensorDict:
+        """With `bf16` the network runs in bfloat16. The distribution and the loss stay in float32."""
+        with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if bf16 else nullcontext():
+            outputs, value = self(batch)
+        return batch.copy().set(_OUTPUTS, outputs.float()).set(_VALUE, value.float())
 
     def distribution(self, outputs: Tensor) -> ActionDistribution:
         return ActionDistribution(self.spaces, outputs, self._log_std())

@@ -1,5 +1,7 @@
 """The recurrent core."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ class Core(nn.Module):
         super().__init__()
         self.rnn: nn.RNNBase = {"gru": nn.GRU, "lstm": nn.LSTM}[kind](inputs, size, layers)
         self._shape = (2 if kind == "lstm" else 1, layers, size)
+        self.unrolls = False
         self.state_size = self._shape[0] * layers * size
         for name, parameter in self.rnn.named_parameters():
             if "bias" in name:
@@ -47,6 +50,8 @@ class Core(nn.Module):
 
     def forward(self, inputs: Tensor, state: Tensor, is_init: Tensor) -> Tensor:
         """Run (rows, steps) of inputs from each row's first `state`, as one packed call over its episodes."""
+        if self.unrolls:
+            return self._unrolled(inputs, state, is_init)
         rows, steps = is_init.shape
         is_init = is_init.cpu()
         starts = (is_init | (torch.arange(steps) == 0)).flatten().nonzero().squeeze(1)
@@ -61,9 +66,29 @@ class Core(nn.Module):
         outputs = self.rnn(packed, self._hidden(first))[0].data
         return outputs[positions.argsort()].unflatten(0, (rows, steps))
 
+    def _unrolled(self, inputs: Tensor, state: Tensor, is_init: Tensor) -> Tensor:
+        outputs = []
+        for features, starts in zip(inputs.unbind(1), is_init.unbind(1), strict=True):
+            output, state = self.step(features, state * ~starts.unsqueeze(1))
+            outputs.append(output)
+        return torch.stack(outputs, 1)
+
     def _hidden(self, state: Tensor) -> Tensor | tuple[Tensor, ...]:
         parts = state.unflatten(1, self._shape).permute(1, 2, 0, 3).contiguous().unbind()
         return parts if len(parts) == 2 else parts[0]
+
+
+@contextmanager
+def unrolling(module: nn.Module, wanted: bool) -> Iterator[None]:
+    """Cores go step by step inside. No shape then depends on the data, so they can be in a graph."""
+    cores = [part for part in module.modules() if isinstance(part, Core)] if wanted else []
+    for core in cores:
+        core.unrolls = True
+    try:
+        yield
+    finally:
+        for core in cores:
+            core.unrolls = False
 
 
 def _gru(new: Tensor, old: Tensor, hidden: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from toolkit.collect import Collected, Collector
 from toolkit.config import RunConfig
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice
+from toolkit.gpu import upload
 from toolkit.models import ActorCritic
 from toolkit.parallel.group import Group
 from toolkit.parallel.processes import WorkerFailed
@@ -136,7 +137,10 @@ class Run:
             if expects_old_episodes and not all(share.restored for share in shares):
                 notice("This run's envs cannot be put back as they were, so it goes on with new episodes.")
             expects_old_episodes = False
-            batch, arrived = collected.batch.to(self.device), time.perf_counter()
+            batch, arrived = (
+                upload(collected.batch, self.device, self._config.pin_memory),
+                time.perf_counter(),
+            )
             self._in_hand = shares
             if len(batch):
                 state.model.observe(batch, self.ranks.sum)

@@ -82,7 +82,7 @@ def open_to_play(
     given = check_all(RunConfig, {name: value for name, value in changes.items() if value is not None})
     settings = from_stored(checkpoint["config"])
     require_trust(settings, given, trust_code)
-    settings = layered(settings, given)
+    settings = layered(settings, given) | {"env_backend": "gymnasium"}
     limit = given.get("max_episode_steps") or settings["eval_max_episode_steps"]
     source = EnvSource.from_settings(settings).for_evaluation(limit)
     require_fit(source, checkpoint)

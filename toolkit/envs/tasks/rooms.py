@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.envs.tasks.scenes import cache_folder, open_hdf5
+from toolkit.cache import cache_folder
+from toolkit.envs.tasks.scenes import open_hdf5
 from toolkit.errors import InputError
 
 _HEADINGS = np.array([(0, 1), (1, 0), (0, -1), (-1, 0)])  # rotations 0, 90, 180 and 270, clockwise

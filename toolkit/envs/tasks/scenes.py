@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from toolkit.cache import cache_folder
 from toolkit.errors import InputError, missing_extra
 
 # Each dataset's shape. N is the number of states, and None is any size.
@@ -55,12 +56,6 @@ def open_hdf5(path: Path, mode: str = "r") -> Any:
         return h5py.File(path, mode)
     except OSError as error:
         raise InputError(f"{path} cannot be opened as an HDF5 file ({error}).") from None
-
-
-def cache_folder() -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "actor-critic-toolkit"
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 def load_scene(path: Path) -> Scene:

@@ -18,6 +18,7 @@ from toolkit.run.metrics import Row, read_rows
 
 # These say how a run was carried out. They part groups only if a seed would otherwise be in one twice.
 _HANDLING = {"device", "threads", "workers", "pin_cpus", "compile", "eval_every", "save_every", "log_every"}
+_HANDLING |= {"pin_memory", "cuda_graphs"}
 _IGNORED = {"seed", "preset", "logger", "env_timeout", "worker_restarts"}
 
 

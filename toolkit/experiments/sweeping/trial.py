@@ -25,7 +25,7 @@ from toolkit.run.metrics import Row, parse_rows
 
 # Going on with a run would not make it the one that was asked for, though `resume` lets these change.
 _DEFINING = {"env", "env_kwargs", "reset_kwargs", "scenes", "targets", "wrappers", "network", "encoder"}
-_DEFINING |= {"collector", "init_from", "vectorized"}
+_DEFINING |= {"collector", "init_from", "vectorized", "env_backend", "precision"}
 
 
 class Trial:

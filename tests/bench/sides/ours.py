@@ -1,0 +1,37 @@
+"""The toolkit, with SB3's defaults."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from toolkit.recipes import a2c, ppo
+
+KINDS = {
+    "mlp": {},
+    "a2c": {"core": "mlp", "optimizer": "rmsprop", "lr": 7e-4, "gae_lambda": 1, "entropy": 0, "log_every": 0},
+    "lstm": {"core": "lstm", "hidden": (), "sequence": 32},
+    "cnn": {"atari": True, "frame_stack": 4, "hidden": (512,), "activation": ("relu",)},
+}
+
+
+def train(work, batches, **changes):
+    settings = {"preset": "none", "env": work.env, "envs": work.envs, "steps": work.steps, "normalize": False}
+    settings |= {} if work.kind == "a2c" else {"minibatch": work.minibatch, "epochs": work.epochs}
+    settings |= {
+        "device": "cpu",
+        "compile": "on",
+        "eval_every": 0,
+        "eval_episodes": 1,
+        "eval_max_episode_steps": 1,
+    }
+    recipe = a2c if work.kind == "a2c" else ppo
+    with tempfile.TemporaryDirectory() as out:
+        # One more batch follows, so that workers are as busy in the last timed one as in any.
+        frames = (batches + 1) * work.batch
+        recipe.train(recipe.Config(**settings | KINDS[work.kind] | changes, frames=frames, out=out))
+        log = Path(out) / "metrics.jsonl"
+        rows = [json.loads(line) for line in log.read_text().splitlines()]
+        began = log.stat().st_mtime - rows[-1]["wall_s"]
+    timed = rows[batches - work.batches : batches]
+    seconds = {part: sum(row[part] for row in timed) for part in ("collect_s", "learn_s")}
+    return {"ends": [began + row["wall_s"] for row in rows[:batches]], **seconds}

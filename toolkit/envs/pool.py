@@ -1,0 +1,49 @@
+"""EnvPool's C++ envs, for training. Evaluation stays on Gymnasium's."""
+
+import multiprocessing
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from toolkit.errors import InputError, require_extra, suggest
+
+
+class PoolVector(VectorEnv):
+    """Ended envs are reset by name. Left to itself, EnvPool spends their next step on it."""
+
+    metadata = {"autoreset_mode": AutoresetMode.DISABLED}  # noqa: RUF012
+
+    def __init__(self, name: str, size: int, kwargs: Mapping[str, Any]) -> None:
+        require_extra("--env-backend envpool", "envpool", "envpool")
+        import envpool
+
+        if name not in (known := envpool.list_all_envs()):
+            raise InputError(f"EnvPool has no {name}.{suggest(name, known)} Leave out --env-backend.")
+        threads = 1 if multiprocessing.parent_process() else 0  # a worker has one core; 0 takes them all
+        self._options = {"task_id": name, "num_envs": size, "num_threads": threads, **kwargs}
+        try:
+            spec = envpool.make_spec(**self._options)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"EnvPool cannot make {name} ({error}). Check --env-kwargs.") from None
+        self.num_envs, self._make = size, envpool.make_gymnasium
+        self.single_observation_space = spec.gymnasium_observation_space
+        self.single_action_space = spec.gymnasium_action_space
+
+    def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Any, dict]:
+        if seed is not None:  # a pool takes its seed only when it is made, and adds each env's index
+            self._pool = self._make(**self._options, seed=seed % (2**31 - self.num_envs))
+        rows = np.flatnonzero(options["reset_mask"]) if options else np.arange(self.num_envs)
+        observations, info = self._pool.reset(rows.astype(np.int32))
+        by_env = np.zeros((self.num_envs, *observations.shape[1:]), observations.dtype)
+        by_env[info["env_id"]] = observations
+        return by_env, {}
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
+        observations, rewards, terminated, truncated, _ = self._pool.step(actions)
+        return observations, rewards, terminated, truncated, {}
+
+    def close_extras(self, **kwargs: Any) -> None:
+        if hasattr(self, "_pool"):
+            self._pool.close()
