@@ -40,6 +40,7 @@ nav:
       - environments.md
       - networks.md
       - experiments.md
+      - scaling.md
       - failures.md
       - importing.md
       - troubleshooting.md

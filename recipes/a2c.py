@@ -13,7 +13,7 @@ from torchrl.objectives.value import GAE
 from torchrl.objectives.value.functional import reward2go
 
 from toolkit import InputError
-from toolkit.collect import CollectorConfig, episode_collector, make_collector
+from toolkit.collect import CollectorConfig, CollectorName, episode_collector, make_collector
 from toolkit.config import Env, setting
 from toolkit.learn import Learner, add_values, batch_buffer, explained_variance, standardize
 from toolkit.models import ActorCritic
@@ -26,7 +26,7 @@ class Config(CollectorConfig):
     recipe = "a2c"
 
     env: Env = "toolkit/Series-v0"
-    collector: Literal["async", "sync", "inline", "server"] = "inline"
+    collector: CollectorName = "inline"
     core: Literal["mlp", "gru", "lstm"] = "gru"
     envs: int = 16
     steps: int = 16
@@ -76,7 +76,7 @@ def train(config: Config) -> Result:
         model = run.make_model()
         learner = make_learner(model, config, run.ranks)
         advantage = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None)
-        buffer = batch_buffer(config.envs, run.device)
+        buffer = batch_buffer(config.envs * (1 if model.is_recurrent else config.steps), run.device)
         make = make_collector if config.returns == "gae" else episode_collector
         collector = make(run.env, model, config, run.ranks)
         run.track(model=model, learner=learner)
@@ -86,11 +86,13 @@ def train(config: Config) -> Result:
             batch = add_values(model, batch)
             if config.returns == "gae":
                 buffer.empty()
-                buffer.extend(advantage(batch))  # whole rows, so gradients flow through all their steps
-                batch = buffer.sample()
+                buffer.extend(
+                    learner.samples(advantage(batch), config.steps)
+                )  # gradients flow through all steps
+                samples = buffer.sample()
             else:
-                batch = add_monte_carlo(batch, config, run.ranks)
-            run.log(learner.step(batch), lr=lr, explained_variance=explained_variance(batch))
+                samples = add_monte_carlo(batch, config, run.ranks)
+            run.log(learner.step(samples), lr=lr, explained_variance=explained_variance(batch))
             collector.update_weights()
     return run.result
 

@@ -58,7 +58,7 @@ def other_algorithms(rounds):
     print_row(*HEADER, header=True)
     race(A2C, {"SB3": SB3, "toolkit": ("ours", [INLINE, ASYNC[0]])}, rounds)
     race(LSTM, {"sb3-contrib": SB3, "toolkit": ("ours", [ASYNC[0] | {"compile": "off"}])}, rounds)
-    ours = [INLINE | {"threads": 2, "compile": "off"}, ASYNC[0] | {"compile": "off"}]
+    ours = [INLINE | {"ranks": 2, "compile": "off"}]
     peer = [{"threads": 2}, {"threads": 2, "vector": "subproc"}]
     race(PONG, {"SB3": ("sb3", peer), "toolkit": ("ours", ours)}, rounds)
 
@@ -83,7 +83,8 @@ def whole_sb3(frames, **options):
 
 def whole_toolkit(frames, flags, **options):
     work = CARTPOLE
-    line = f"train ppo --preset none --no-normalize --device cpu --eval-every 0 --eval-episodes 1 --env {work.env}"
+    line = "train ppo --preset none --no-normalize --device cpu --eval-every 0 --eval-episodes 1"
+    line += f" --env {work.env}"
     line += f" --envs {work.envs} --steps {work.steps} --minibatch {work.minibatch} --epochs {work.epochs}"
     with tempfile.TemporaryDirectory() as out:
         return run_python("-m", "toolkit", *f"{line} --frames {frames} {flags} --out".split(), out, **options)

@@ -9,6 +9,8 @@ from pathlib import Path
 import psutil
 
 from tests.bench.measure import print_row, run_parts, run_python, spread
+from tests.helpers import collect
+from toolkit.recipes import ppo
 
 WALKER = {"env": "BipedalWalker-v3", "preset": "none", "envs": 16, "steps": 128}
 
@@ -108,7 +110,24 @@ def replay_memory(_):
         print_row(f"{row * config.log_every:,}", f"{sizes[row] / 2**20:.0f}")
 
 
+def traffic(_):
+    """The bytes that cross between a learner and its workers."""
+    print_row("Preset", "Frames in a batch", "Bytes a frame", "Bytes of weights", header=True)
+    for preset in ("lunarlander", "halfcheetah", "pong"):
+        config = ppo.Config(preset=preset, collector="inline")
+        model, [collected] = collect(config)
+        weights = sum(tensor.nbytes for tensor in model.state_dict().values())
+        print_row(preset, collected.frames, collected.batch.bytes() // collected.frames, weights)
+
+
 if __name__ == "__main__":
     run_parts(
-        __doc__, {"server": server, "threads": threads, "a3c": a3c_workers, "replay-memory": replay_memory}
+        __doc__,
+        {
+            "server": server,
+            "threads": threads,
+            "a3c": a3c_workers,
+            "replay-memory": replay_memory,
+            "traffic": traffic,
+        },
     )

@@ -2,6 +2,7 @@
 
 from toolkit.collect.choice import (
     CollectorConfig,
+    CollectorName,
     WorkerConfig,
     episode_collector,
     make_collector,
@@ -13,6 +14,7 @@ __all__ = [
     "Collected",
     "Collector",
     "CollectorConfig",
+    "CollectorName",
     "WorkerConfig",
     "episode_collector",
     "make_collector",

@@ -9,6 +9,7 @@ from typing import Literal
 from tensordict import TensorDict
 
 from toolkit.collect.inline import InlineCollector
+from toolkit.collect.on_device import DeviceCollector
 from toolkit.collect.protocol import Collector
 from toolkit.collect.rollout import Assignment
 from toolkit.collect.server import ServerCollector
@@ -16,10 +17,12 @@ from toolkit.collect.thread import ThreadCollector
 from toolkit.collect.workers import WorkerCollector
 from toolkit.config import RunConfig, setting
 from toolkit.envs import EnvSource
-from toolkit.errors import InputError
+from toolkit.errors import InputError, require_extra
 from toolkit.models import ActorCritic
 from toolkit.parallel import Ranks
 from toolkit.parallel.processes import Children, usable_cpus
+
+CollectorName = Literal["async", "sync", "inline", "server", "ray", "device"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,10 +47,11 @@ class WorkerConfig(RunConfig):
 class CollectorConfig(WorkerConfig):
     """Base of the configs of recipes that let the user choose a collector."""
 
-    collector: Literal["async", "sync", "inline", "server"] = setting(
+    collector: CollectorName = setting(
         "async",
         "async: workers act while the learner trains. sync: they wait for it. inline: no workers. "
-        "server: workers only step envs, and the learner's device acts for them all.",
+        "server: workers only step envs, and the learner's device acts for them all. "
+        "ray: async, on Ray actors. device: a batched TorchRL env on the learner's device.",
         changeable=True,
     )
 
@@ -60,6 +64,13 @@ def make_collector(
     assignment = Assignment.for_learner(source, config, ranks)
     if config.collector == "inline":
         return InlineCollector(assignment, model, config.env_timeout)
+    if config.collector == "device":
+        return DeviceCollector(assignment, model, config.env_timeout)
+    if config.collector == "ray":
+        require_extra("--collector ray", "ray", "ray")
+        from toolkit.collect.on_ray import RayWorkers
+
+        return RayWorkers(assignment, model, config.workers, config.env_timeout)
     _require_shared_memory(source, config)
     if config.collector == "server":
         return ServerCollector(assignment, model, make_workers(config, ranks))

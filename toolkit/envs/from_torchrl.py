@@ -6,6 +6,8 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
 from torchrl import data
 from torchrl.envs import EnvBase
 
@@ -13,19 +15,11 @@ from toolkit.errors import InputError
 
 
 class FromTorchRL(gymnasium.Env):
-    """For one unbatched env with one action key. Its observation is a Dict of its observation spec."""
+    """For one unbatched env. Its observation is a Dict of its observation spec."""
 
     def __init__(self, env: EnvBase) -> None:
-        if env.batch_size or len(env.action_keys) != 1:
-            raise InputError(
-                "A TorchRL env must have no batch size and one action key. The toolkit batches it."
-            )
-        self._env, self._action_spec = env, env.full_action_spec[env.action_key]
-        self.observation_space = _space(env.observation_spec)
-        self._one_hot = type(self._action_spec) is data.OneHot
-        self.action_space = (
-            spaces.Discrete(self._action_spec.n) if self._one_hot else _space(self._action_spec)
-        )
+        self._env = env
+        self.observation_space, self.action_space = _spaces(env, ())
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
@@ -35,9 +29,7 @@ class FromTorchRL(gymnasium.Env):
         return _values(self.observation_space, self._state), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        spec, value = self._action_spec, torch.as_tensor(action)
-        value = torch.nn.functional.one_hot(value, spec.n) if self._one_hot else value
-        stepped = self._env.step(self._state.set(self._env.action_key, value.to(spec.device, spec.dtype)))
+        stepped = self._env.step(set_action(self._env, self._state, torch.as_tensor(action)))
         after, self._state = stepped["next"], self._env.step_mdp(stepped)
         terminated, done = bool(after["terminated"]), bool(after["done"])
         reward = float(after[self._env.reward_key])
@@ -45,6 +37,56 @@ class FromTorchRL(gymnasium.Env):
 
     def close(self) -> None:
         self._env.close(raise_if_closed=False)
+
+
+class VectorFromTorchRL(VectorEnv):
+    """For an env whose batch size is (envs,)."""
+
+    metadata = {"autoreset_mode": AutoresetMode.DISABLED}  # noqa: RUF012
+
+    def __init__(self, env: EnvBase, size: int) -> None:
+        self.env, self.num_envs = env, size
+        self.single_observation_space, self.single_action_space = _spaces(env, (size,))
+        self.observation_space = batch_space(self.single_observation_space, size)
+
+    def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Any, dict]:
+        if seed is not None:
+            self.env.set_seed(seed)
+        if options:
+            rows = torch.as_tensor(options["reset_mask"], device=self._state["done"].device)
+            self._state.set("_reset", rows.reshape(self._state["done"].shape))
+        self._state: Any = self.env.reset(self._state if options else None)
+        return _values(self.single_observation_space, self._state), {}
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
+        stepped = self.env.step(set_action(self.env, self._state, torch.as_tensor(actions)))
+        after, self._state = stepped["next"], self.env.step_mdp(stepped)
+        rewards, terminated, done = (
+            after[key].numpy(force=True).flatten() for key in (self.env.reward_key, "terminated", "done")
+        )
+        return _values(self.single_observation_space, after), rewards, terminated, done & ~terminated, {}
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self.env.close(raise_if_closed=False)
+
+
+def set_action(env: EnvBase, state: Any, action: torch.Tensor) -> Any:
+    spec = env.full_action_spec[env.action_key]
+    action = torch.nn.functional.one_hot(action, spec.n) if type(spec) is data.OneHot else action
+    return state.set(env.action_key, action.to(spec.device, spec.dtype))
+
+
+def _spaces(env: EnvBase, batch_size: tuple[int, ...]) -> tuple[spaces.Space, spaces.Space]:
+    if tuple(env.batch_size) != batch_size or len(env.action_keys) != 1:
+        raise InputError(
+            "A TorchRL env must have one action key and no batch size, "
+            "or come from a callable that takes num_envs and have the batch size (num_envs,)."
+        )
+    action = env.full_action_spec_unbatched[env.action_key]
+    is_one_hot = type(action) is data.OneHot
+    return _space(env.full_observation_spec_unbatched), spaces.Discrete(action.n) if is_one_hot else _space(
+        action
+    )
 
 
 def _space(spec: Any) -> spaces.Space:

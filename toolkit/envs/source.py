@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase
 
 from toolkit.config.files import is_placeholder
-from toolkit.envs.from_torchrl import FromTorchRL
+from toolkit.envs.from_torchrl import FromTorchRL, VectorFromTorchRL
 from toolkit.envs.masks import mask_reader
 from toolkit.envs.plain import PlainEnv
 from toolkit.envs.pool import PoolVector
@@ -136,8 +136,26 @@ class EnvSource:
         if self.is_pooled:
             return PoolVector(self.name, size, self._kwargs | limit)
         if not isinstance(self._maker, EnvSpec):
-            return self._maker(**self._kwargs | {"num_envs": size})
+            made = self._maker(**self._kwargs | {"num_envs": size})
+            return VectorFromTorchRL(made, size) if isinstance(made, EnvBase) else made
         return gymnasium.make_vec(self._maker, size, "vector_entry_point", **self._kwargs | limit)
+
+    def make_on_device(self, size: int, device: Any) -> EnvBase:
+        """One batched TorchRL env that lives on `device`."""
+        made = None
+        if self.vectorized and callable(self._maker) and _takes(self._maker, "device"):
+            made = self._maker(**self._kwargs | {"num_envs": size, "device": device})
+        elif not self._wrappers:
+            with self.make() as env:
+                if make := getattr(env.unwrapped, "on_device", None):
+                    made = make(size, device, self.step_limit)
+        if not isinstance(made, EnvBase):
+            raise InputError(
+                "--collector device needs the navigation task, or a callable that takes num_envs and "
+                "device and returns a batched TorchRL env, with no wrappers. "
+                f"Choose another collector for {self.name}."
+            )
+        return made
 
     def register_here(self) -> None:
         """Let this process find the env by name, if only the process that made this source could."""

@@ -59,6 +59,7 @@ class Learner:
         ]
         self._metric_names: list[str] = []
         self._functions: dict[Any, TensorFunction] = {}
+        self._compiled_in_workers = False
         graphs = 1 if self._ranks.size == 1 else 2
         pays = updates >= graphs * _UPDATES_WORTH_COMPILING and not model.is_recurrent
         self._compiles = config.compile == "on" or (config.compile == "auto" and pays)
@@ -67,7 +68,7 @@ class Learner:
     @property
     def compiled(self) -> bool:
         """Whether updates are running as a compiled graph."""
-        return self._compiles and bool(self._functions)
+        return self._compiled_in_workers or (self._compiles and bool(self._functions))
 
     def schedule(self, progress: float, *, critic_only: bool = False) -> float:
         """Set and return the learning rate for a run that is `progress` (0 to 1) of the way through."""

@@ -1,5 +1,7 @@
 """Running a model on NumPy observations, one step at a time."""
 
+import functools
+
 import numpy as np
 import torch
 
@@ -59,11 +61,7 @@ class Acting:
 
     def _run(self, inputs: Arrays) -> list[np.ndarray]:
         """The outputs, and the next state if there is one."""
-
-        def forward(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            results = self.model.outputs(dict(zip(inputs, tensors, strict=True)))
-            return [result for result in results if result is not None]
-
+        forward = functools.partial(self.model._flat_outputs, list(inputs))
         with torch.inference_mode():
             if not (self._gpu.cuda_graphs and self._device.type == "cuda"):
                 return [result.numpy(force=True) for result in forward(*self.tensors(inputs).values())]

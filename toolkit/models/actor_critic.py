@@ -1,6 +1,6 @@
 """The model that every recipe trains, and its two faces for TorchRL's losses."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -65,6 +65,10 @@ class ActorCritic(nn.Module):
         """The action distribution's parameters for one step, and the core's next state. No critic runs."""
         outputs, state = self.network.act(inputs)
         return self._finished(outputs, inputs), state
+
+    def _flat_outputs(self, keys: Sequence[str], *tensors: Tensor) -> list[Tensor]:
+        """`outputs` as a function of tensors alone, for a CUDA graph. A missing state is left out."""
+        return [part for part in self.outputs(dict(zip(keys, tensors, strict=True))) if part is not None]
 
     def _finished(self, outputs: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
         if not (self.spaces.masked or self.architecture.squash_mean):

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
+_MOST_PADDING = 4
+
 
 class Core(nn.Module):
     """A GRU or LSTM whose state is one flat row for each env, and is zero at an episode's start.
@@ -62,8 +64,13 @@ class Core(nn.Module):
         positions = (starts + offsets)[within].to(inputs.device)
         carried = ~is_init.flatten()[starts].unsqueeze(1)
         first = state[(starts // steps).to(state.device)] * carried.to(state.device)
-        packed = PackedSequence(inputs.flatten(0, 1)[positions], within.sum(1))
-        outputs = self.rnn(packed, self._hidden(first))[0].data
+        if isinstance(self.rnn, nn.LSTM) and inputs.is_cpu and within.numel() <= _MOST_PADDING * rows * steps:
+            # The CPU has a fused LSTM for rectangles only. What follows an episode's end is not read.
+            padded = inputs.flatten(0, 1)[(starts + offsets) * within]
+            outputs = self.rnn(padded, self._hidden(first))[0][within]
+        else:
+            packed = PackedSequence(inputs.flatten(0, 1)[positions], within.sum(1))
+            outputs = self.rnn(packed, self._hidden(first))[0].data
         return outputs[positions.argsort()].unflatten(0, (rows, steps))
 
     def _unrolled(self, inputs: Tensor, state: Tensor, is_init: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A policy as one function of tensors, from raw observations to legal actions, for export."""
+"""A policy as one function of tensors, from raw observations to legal actions."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from toolkit.models.actor_critic import ActorCritic
-from toolkit.spaces import MASK, Path
+from toolkit.spaces import MASK, Path, Spaces
 
 
 def action_name(path: Path) -> str:
@@ -25,9 +25,7 @@ class Deployed(nn.Module):
         self.model, spaces = model, model.spaces
         private = spaces.leaves_under(model.architecture.critic_keys, "--critic-keys")
         self.leaves = [leaf for leaf in spaces.leaves if leaf not in private]
-        self.parts = nn.ModuleList(
-            (_Clipped if isinstance(space, Box) else _Chosen)(space) for _, space in spaces.action_parts
-        )
+        self.legal = LegalActions(spaces)
 
     def forward(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         spaces = self.model.spaces
@@ -35,6 +33,22 @@ class Deployed(nn.Module):
         typed |= {MASK: inputs[MASK]} if spaces.masked else {}
         typed |= {"core_state": inputs["state"]} if self.model.is_recurrent else {}
         outputs, state = self.model.outputs(typed)
+        results = self.legal(outputs)
+        return results if state is None else results | {"next_state": state}
+
+
+class LegalActions(nn.Module):
+    """From a batch of a network's outputs to the most likely value of each leaf of the action."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        self._spaces = spaces
+        self.parts = nn.ModuleList(
+            (_Clipped if isinstance(space, Box) else _Chosen)(space) for _, space in spaces.action_parts
+        )
+
+    def forward(self, outputs: Tensor) -> dict[str, Tensor]:
+        spaces = self._spaces
         pieces = outputs.split([*spaces.choices, *[1] * spaces.continuous], 1)
         logits, means = iter(pieces[: len(spaces.choices)]), iter(pieces[len(spaces.choices) :])
         results = {}
@@ -45,7 +59,7 @@ class Deployed(nn.Module):
             ]
             values = torch.cat(columns, 1).reshape(-1, *space.shape)
             results[action_name(path)] = part(values).to(_torch_type(space.dtype))
-        return results if state is None else results | {"next_state": state}
+        return results
 
 
 class _Clipped(nn.Module):

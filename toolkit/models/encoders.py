@@ -97,6 +97,7 @@ class Convolutions(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         flat = (images.movedim(-1, -3) if self._channels_last else images).reshape(-1, *self._shape)
+        flat = flat.contiguous(memory_format=torch.channels_last)  # convolutions are faster so
         return self.layers(flat.float() / 255).reshape(*images.shape[: -self._dimensions], self.width)
 
 

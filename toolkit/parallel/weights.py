@@ -12,22 +12,27 @@ class WeightVersions:
     """
 
     def __init__(self, model: nn.Module, slots: int) -> None:
-        tensors = model.state_dict().values()
         self._slots = slots
-        self._shared = {}
-        for dtype in {tensor.dtype for tensor in tensors}:
-            size = sum(tensor.numel() for tensor in tensors if tensor.dtype == dtype)
-            self._shared[dtype] = torch.zeros(slots, size, dtype=dtype).share_memory_()
+        self._shared = {
+            dtype: torch.zeros(slots, sum(map(torch.numel, tensors)), dtype=dtype).share_memory_()
+            for dtype, tensors in _by_dtype(model).items()
+        }
 
+    @torch.no_grad()
     def write(self, model: nn.Module, version: int) -> None:
-        tensors = model.state_dict().values()
-        for dtype, shared in self._shared.items():
-            shared[version % self._slots] = torch.cat([t.flatten() for t in tensors if t.dtype == dtype])
+        for dtype, tensors in _by_dtype(model).items():
+            self._shared[dtype][version % self._slots] = torch.cat([tensor.flatten() for tensor in tensors])
 
+    @torch.no_grad()
     def read(self, model: nn.Module, version: int) -> None:
-        tensors = model.state_dict().values()
-        for dtype, shared in self._shared.items():
-            targets = [tensor for tensor in tensors if tensor.dtype == dtype]
-            pieces = shared[version % self._slots].split([target.numel() for target in targets])
+        for dtype, targets in _by_dtype(model).items():
+            pieces = self._shared[dtype][version % self._slots].split([target.numel() for target in targets])
             for target, piece in zip(targets, pieces, strict=True):
                 target.copy_(piece.view_as(target))
+
+
+def _by_dtype(model: nn.Module) -> dict[torch.dtype, list[torch.Tensor]]:
+    groups: dict[torch.dtype, list[torch.Tensor]] = {}
+    for tensor in model.state_dict(keep_vars=True).values():
+        groups.setdefault(tensor.dtype, []).append(tensor)
+    return groups

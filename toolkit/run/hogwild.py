@@ -29,6 +29,7 @@ class _Report(NamedTuple):
     episodes: list[Episode]
     metrics: dict[str, float]
     statistics: list[np.ndarray]
+    compiled: bool
 
 
 class HogwildWorker:
@@ -64,7 +65,7 @@ class HogwildWorker:
         try:
             while True:
                 while self.progress == 1 or self._link.poll():
-                    self._pause(rollout.envs.take_episodes(), statistics)
+                    self._pause(rollout.envs.take_episodes(), statistics, learner.compiled)
                     statistics = []
                 version = int(self._counts[:, 1].sum())
                 learner._load_shared(self._shared, ["weights"])
@@ -77,11 +78,11 @@ class HogwildWorker:
         finally:
             rollout.envs.close()
 
-    def _pause(self, episodes: list[Episode], statistics: list[Tensor]) -> None:
+    def _pause(self, episodes: list[Episode], statistics: list[Tensor], compiled: bool) -> None:
         self._link.receive()
         metrics = self._metrics.take_means()
         del metrics["episodes"]
-        self._link.send(_Report(episodes, metrics, [sums.numpy(force=True) for sums in statistics]))
+        self._link.send(_Report(episodes, metrics, [sums.numpy(force=True) for sums in statistics], compiled))
         for buffer, values in zip(self.model.buffers(), self._link.receive(), strict=True):
             buffer.copy_(torch.from_numpy(values))
 
@@ -144,6 +145,7 @@ class Hogwild:
 
     def update_weights(self) -> None:
         self._learner._load_shared(self._shared, list(self._shared))
+        self._learner._compiled_in_workers = any(report.compiled for report in self._reports)
         per_worker = (report.statistics for report in self._reports if report.statistics)
         totals = [
             torch.from_numpy(np.sum(sums, 0)).to(self._model.device) for sums in zip(*per_worker, strict=True)

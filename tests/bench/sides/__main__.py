@@ -1,4 +1,4 @@
-"""Runs one library's jobs, one JSON line each. The process stays, so that rounds do not repeat its imports."""
+"""Runs one library's jobs, one JSON line each. The process stays, so rounds do not repeat its imports."""
 
 import gc
 import importlib

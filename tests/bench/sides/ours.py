@@ -24,6 +24,8 @@ def train(work, batches, **changes):
         "eval_episodes": 1,
         "eval_max_episode_steps": 1,
     }
+    if ranks := changes.get("ranks"):  # together they have the same batch and minibatch
+        settings |= {"envs": work.envs // ranks, "minibatch": work.minibatch // ranks}
     recipe = a2c if work.kind == "a2c" else ppo
     with tempfile.TemporaryDirectory() as out:
         # One more batch follows, so that workers are as busy in the last timed one as in any.

@@ -11,13 +11,11 @@ from typing import IO, Any
 import gymnasium
 import numpy as np
 
+from toolkit.envs.tasks.navigation_on_device import NavigationOnDevice
 from toolkit.envs.tasks.paths_picture import draw_paths, draw_progress
 from toolkit.envs.tasks.rooms import default_scenes
-from toolkit.envs.tasks.scenes import Scene, load_scene
+from toolkit.envs.tasks.scenes import COLLISION_REWARD, GOAL_REWARD, HISTORY, STEP_REWARD, Scene, load_scene
 from toolkit.errors import InputError, suggest
-
-_HISTORY = 4
-_GOAL_REWARD, _COLLISION_REWARD, _STEP_REWARD = 10.0, -0.1, -0.01
 
 
 class Navigation(gymnasium.Env):
@@ -52,7 +50,7 @@ class Navigation(gymnasium.Env):
         widths = {str(scene.path): scene.features.shape[1] for scene, _ in self._pairs}
         if len(set(widths.values())) > 1:
             raise InputError(f"The scenes' feature widths disagree: {widths}.")
-        stack = gymnasium.spaces.Box(-np.inf, np.inf, (max(widths.values()), _HISTORY))
+        stack = gymnasium.spaces.Box(-np.inf, np.inf, (max(widths.values()), HISTORY))
         scene = gymnasium.spaces.Discrete(len(files))
         self.observation_space = gymnasium.spaces.Dict({"history": stack, "goal": stack, "scene": scene})
         self.action_space = gymnasium.spaces.Discrete(4)
@@ -63,6 +61,10 @@ class Navigation(gymnasium.Env):
         """Adds a random walk's figures, and those of each target, to `info`."""
         self._evaluation_limit = step_limit
 
+    def on_device(self, size: int, device: Any, step_limit: int | None) -> NavigationOnDevice:
+        """For `--collector device`: `size` of these as one TorchRL env."""
+        return NavigationOnDevice(self._pairs, self._heads, step_limit, size, device)
+
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[dict, dict]:
         super().reset(seed=seed)
         self._pair = int(self.np_random.integers(len(self._pairs)))
@@ -70,7 +72,7 @@ class Navigation(gymnasium.Env):
         self._trail = [int(self.np_random.choice(self._starts[self._pair]))]
         self._trails.append((self._pair, self._trail))
         self._history, self._goal = (
-            np.tile(self._feature(s), _HISTORY) for s in (self._trail[0], self._target)
+            np.tile(self._feature(s), HISTORY) for s in (self._trail[0], self._target)
         )
         self._collisions = 0
         return self._observation(), {}
@@ -82,7 +84,7 @@ class Navigation(gymnasium.Env):
         self._trail.append(self._trail[-1] if collided else state)
         self._history = np.concatenate([self._history[:, 1:], self._feature(self._trail[-1])], 1)
         arrived = state == self._target
-        reward = _GOAL_REWARD if arrived else _COLLISION_REWARD if collided else _STEP_REWARD
+        reward = GOAL_REWARD if arrived else COLLISION_REWARD if collided else STEP_REWARD
         return self._observation(), reward, arrived, False, self._info(arrived)
 
     def render(self) -> Any:

@@ -13,6 +13,8 @@ import numpy as np
 from toolkit.cache import cache_folder
 from toolkit.errors import InputError, missing_extra
 
+HISTORY = 4
+GOAL_REWARD, COLLISION_REWARD, STEP_REWARD = 10.0, -0.1, -0.01
 # Each dataset's shape. N is the number of states, and None is any size.
 _SHAPES: dict[str, tuple[int | str | None, ...]] = {
     "graph": ("N", 4),

@@ -1,0 +1,76 @@
+"""Each test runs a real Ray, in a network namespace that has only loopback."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import rows, summary
+
+pytestmark = pytest.mark.slow
+ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+LEARN_AND_LOSE_A_WORKER = """
+import threading, psutil
+from tests.helpers import is_gone, wait_until
+from toolkit.recipes import ppo
+
+seen = {}
+
+def kill_a_worker():
+    log = out / "metrics.jsonl"
+    wait_until(lambda: log.exists() and log.read_text().count("\\n") > 20, 300)
+    seen["children"] = children = psutil.Process().children(recursive=True)
+    seen["open"] = {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"}
+    next(child for child in children if "ray::_Actor" in " ".join(child.cmdline())).kill()
+
+threading.Thread(target=kill_a_worker).start()
+ppo.train(ppo.Config(collector="ray", workers=2, frames=50_000, compile="off", epochs=10, out=out))
+assert seen["open"] <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}, seen["open"]
+wait_until(lambda: all(is_gone(c) for c in seen["children"] if not is_gone(c) and "ray" in c.name()))
+"""
+SAME_BATCHES_THEN_A_FAILURE = """
+import pytest, ray, torch
+from tests.collect.test_workers import drift
+from tests.helpers import collect, small_config
+from tests.tiny_envs import Faulty
+from toolkit.parallel.processes import WorkerFailed
+
+ray.init("local", include_dashboard=False, num_cpus=2)
+both = (collect(small_config(collector=name, workers=2, envs=3), 4, drift)[1] for name in ("ray", "async"))
+for ours, theirs in zip(*both):
+    torch.testing.assert_close(ours.batch.flatten_keys().to_dict(), theirs.batch.flatten_keys().to_dict())
+    assert (ours.metrics, ours.episodes) == (theirs.metrics, theirs.episodes)
+with pytest.raises(WorkerFailed, match="(?s)Ray worker 0 failed.*the simulator broke"):
+    collect(small_config(collector="ray", workers=1, env=lambda: Faulty("raise", 3)))
+"""
+
+
+def run_isolated(code, out, **variables):
+    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
+        pytest.skip("no network namespace can be made here; it needs unshare and ip")
+    root = str(Path(__file__).parents[2])
+    environment = {k: v for k, v in os.environ.items() if k != "RAY_ADDRESS"} | {"PYTHONPATH": root}
+    script = f"import pathlib, sys; out = pathlib.Path(sys.argv[1])\n{code}"
+    done = subprocess.run(
+        [*ISOLATED, sys.executable, "-c", script, out],
+        env=environment | variables,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+def test_it_learns_cartpole_and_survives_a_lost_worker(tmp_path):
+    assert run_isolated(LEARN_AND_LOSE_A_WORKER, tmp_path).count("was lost") == 1
+    assert sum("worker_restarted" in row for row in rows(tmp_path)) == 1
+    assert summary(tmp_path)["evaluation"]["return_mean"] > 400
+
+
+def test_it_joins_a_running_ray_and_gives_the_batches_of_async_workers(tmp_path):
+    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    assert "was lost" not in run_isolated(SAME_BATCHES_THEN_A_FAILURE, tmp_path, **quiet)

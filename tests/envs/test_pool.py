@@ -1,0 +1,58 @@
+import sys
+
+import pytest
+import torch
+
+import toolkit
+from tests.helpers import collect, small_config
+from toolkit.recipes import ppo
+
+pytestmark = pytest.mark.slow
+
+
+def pooled(**settings):
+    return small_config(env_backend="envpool", **settings)
+
+
+@pytest.mark.parametrize("collector", ["inline", "sync"])
+def test_episodes_end_on_their_real_last_observation_and_no_step_is_spent_on_a_reset(collector):
+    [collected] = collect(pooled(collector=collector, steps=200, max_episode_steps=20))[1]
+    batch, after = collected.batch, collected.batch["next"]
+    before, done = batch["observation"], after["done"].squeeze(-1)
+    # Every step obeys CartPole's physics, which a step from a last observation to a first would not.
+    torch.testing.assert_close(after["observation"][..., ::2], before[..., ::2] + 0.02 * before[..., 1::2])
+    assert (after["reward"] == 1).all()
+    assert torch.equal(batch["is_init"][:, 1:], after["done"][:, :-1])
+    assert before[batch["is_init"].squeeze(-1)].abs().max() <= 0.05
+    assert torch.equal(before[:, 1:][~done[:, :-1]], after["observation"][:, :-1][~done[:, :-1]])
+    assert (after["observation"][after["terminated"].squeeze(-1)][:, 2].abs() > 0.209).all()
+    assert after["truncated"].sum() == sum(episode["length"] == 20 for episode in collected.episodes) > 0
+    assert len(before[:, 0].unique(dim=0)) == 4
+
+
+def test_it_follows_the_seed():
+    first, again, other = (collect(pooled(seed=seed))[1][0].batch["observation"] for seed in (1, 1, 2))
+    assert torch.equal(first, again)
+    assert not torch.equal(first[:, 0], other[:, 0])
+
+
+def test_a_run_is_scored_on_gymnasiums_env_without_envpool(tmp_path, monkeypatch):
+    result = ppo.train(pooled(env="Pendulum-v1", out=tmp_path))
+    monkeypatch.setitem(sys.modules, "envpool", None)
+    assert toolkit.evaluate(tmp_path, episodes=2, seed=1) == result.evaluation
+    with pytest.raises(toolkit.InputError, match=r"\.\[envpool\]"):
+        ppo.train(pooled(out=tmp_path / "other"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("ppo --env toolkit/Catch-v0", "EnvPool has no"),
+        ("ppo --frame-stack 2", "Leave out wrappers"),
+        ("ppo --env Pendulum-v1 --env-kwargs g=3.0", "Check --env-kwargs"),
+        ("reinforce --ranks 1 --env CartPole-v1", "each env alone"),
+    ],
+)
+def test_what_it_cannot_do_is_refused(cli, flags, message):
+    status, _, errors = cli(f"train {flags} --env-backend envpool")
+    assert (status, message in errors) == (2, True), errors

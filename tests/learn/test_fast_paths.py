@@ -1,0 +1,97 @@
+import pytest
+import torch
+from tensordict import TensorDict
+
+from tests.helpers import small_config
+from tests.learn.test_learner import prepare, scheduled_updates
+from tests.tiny_envs import Match, Recall
+from toolkit.gpu import upload
+from toolkit.learn import batch_buffer, compiler, passes
+from toolkit.models import cores
+from toolkit.recipes import ppo
+
+
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+def test_packed_padded_and_unrolled_cores_have_one_output_and_gradient(kind, monkeypatch):
+    torch.manual_seed(0)
+    core, is_init = cores.Core(kind, 3, 4, layers=2), torch.rand(5, 7) < 0.3
+    inputs, state = torch.randn(5, 7, 3, requires_grad=True), torch.randn(5, core.state_size)
+    results = []
+    for padding, unrolled in ((0, False), (100, False), (0, True)):
+        monkeypatch.setattr(cores, "_MOST_PADDING", padding)
+        with cores.unrolling(core, unrolled):
+            outputs = core(inputs, state, is_init)
+        results.append((outputs, torch.autograd.grad(outputs.square().sum(), [inputs, *core.parameters()])))
+    torch.testing.assert_close(results[1:], results[:1] * 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_compiled_recurrent_update_equals_the_eager_one(tmp_path, device):
+    settings = {"env": Recall, "core": "gru", "sequence": 2, "device": device, "cuda_graphs": True}
+    values = []
+    for mode in ("on", "off"):
+        result = ppo.train(small_config(compile=mode, out=tmp_path / mode, lr=0.01, **settings))
+        assert f'"compiled": {str(mode == "on").lower()}' in (result.path / "summary.json").read_text()
+        values.append(torch.load(result.path / "best.pt", weights_only=True)["model_state_dict"])
+    torch.testing.assert_close(*values, atol=1e-4, rtol=1e-3)
+
+
+def test_a_library_is_reused_only_for_the_same_graph_constants_and_shapes():
+    def fingerprint(scale=2.0, constant=1.0, size=3):
+        example = [torch.ones(size)]
+        graph = compiler._trace(lambda x: [x * scale + torch.tensor([constant])], example)
+        return compiler._fingerprint(graph, example)
+
+    assert fingerprint() == fingerprint()
+    assert len({fingerprint(), fingerprint(scale=3.0), fingerprint(constant=2.0), fingerprint(size=4)}) == 4
+
+
+@pytest.mark.parametrize(("minibatch", "orders"), [(49, 3), (50, 1)])
+def test_each_pass_has_every_frame_and_is_shuffled_when_order_matters(minibatch, orders):
+    buffer = batch_buffer(50, torch.device("cpu"))
+    buffer.extend(TensorDict(number=torch.arange(50), batch_size=[50]))
+    seen = [tuple(shuffled["number"].tolist()) for shuffled in passes(buffer, 3, minibatch)]
+    assert [sorted(order) for order in seen] == [list(range(50))] * 3
+    assert len(set(seen)) == orders
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_bf16_has_nearly_the_same_gradient_and_learns(tmp_path, device):
+    exact, rounded = (
+        learner.gradient(batch)[0]
+        for _, _, learner, batch in (prepare(device, precision=p) for p in ("float32", "bf16"))
+    )
+    assert 0 < (exact - rounded).norm() < 0.05 * exact.norm()
+    config = small_config(
+        env=Match, precision="bf16", lr=0.03, frames=320, eval_episodes=10, device=device, out=tmp_path
+    )
+    assert ppo.train(config).evaluation["return_mean"] == 1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mode", ["off", "on"])
+def test_graphed_updates_equal_eager_ones_with_schedules_running(mode):
+    expected = scheduled_updates(device="cuda", compile="off")[1]
+    actual = scheduled_updates(device="cuda", compile=mode, cuda_graphs=True)[1]
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.cuda
+def test_an_epoch_never_waits_for_the_card(monkeypatch):
+    _, _, learner, batch = prepare("cuda", cuda_graphs=True)
+    learner.step(batch, 8)
+    monkeypatch.setattr(learner, "_named", lambda metrics: metrics)  # the one read, after the epoch
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert learner.step(batch, 8).is_cuda
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.cuda
+def test_a_pinned_upload_keeps_values_and_uint8():
+    batch = TensorDict(next={"image": torch.randint(256, (4, 9), dtype=torch.uint8)}, batch_size=[4])
+    moved = upload(batch, torch.device("cuda", 0), pin_memory=True)["next", "image"]
+    assert moved.is_cuda
+    torch.testing.assert_close(moved.cpu(), batch["next", "image"])

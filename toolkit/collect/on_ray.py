@@ -1,0 +1,142 @@
+"""Collection by Ray actors, on TorchRL's `RayCollector`. All uses of its internals are here.
+
+As with `async`, part `n` is played with weights version `n - 1`. The weights travel with each request,
+because upstream's weight sync waits for ever on an actor that has died.
+"""
+
+import copy
+import os
+import time
+from collections import deque
+from typing import Any
+
+import cloudpickle
+import torch
+
+from toolkit.collect.protocol import Collected, frames_in
+from toolkit.collect.rollout import Assignment, Rollout
+from toolkit.errors import notice
+from toolkit.models import ActorCritic
+from toolkit.parallel.processes import WorkerFailed, usable_cpus
+
+# Ray reads these when it is imported. The second keeps a Ray that is started here on loopback.
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+if "RAY_ADDRESS" not in os.environ:
+    os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+
+import ray
+from torchrl.collectors import Collector
+from torchrl.collectors.distributed import RayCollector
+
+_LOSSES_IN_A_ROW = 3
+_RESOURCES = {"num_cpus": 1}
+
+
+class RayWorkers:
+    def __init__(
+        self, assignment: Assignment, model: ActorCritic, workers: int | None, timeout: float
+    ) -> None:
+        self._assignment, self._model, self._timeout = assignment, model, timeout
+        self._count = workers or min(len(assignment.indices), usable_cpus())
+        self._upstream: Any = None
+
+    def start(self, frames: int, positions: object = None) -> None:
+        self._frames, self._version, self._batches = frames, 0, 0
+        local = {"address": "local", "include_dashboard": False, "num_cpus": self._count}
+        self._upstream = RayCollector(
+            [dict] * self._count,  # `_Actor` makes the real envs
+            torch.nn.Identity(),
+            frames_per_batch=1,
+            collector_class=_Actor,
+            remote_configs=_RESOURCES,
+            weight_sync_schemes={},
+            ray_init_config={"logging_level": "warning"} | ({} if "RAY_ADDRESS" in os.environ else local),
+        )
+        self._actors = list(self._upstream.remote_collectors)
+        self._asked: list[deque[Any]] = [deque() for _ in self._actors]
+        self._publish()
+        for index in range(self._count):
+            self._begin(index, requests=2)
+
+    def collect(self) -> Collected:
+        self.update_weights()
+        self._lost = 0
+        parts, episodes = zip(*(self._next_part(index) for index in range(self._count)), strict=True)
+        batch: Any = torch.cat(parts)
+        self._batches += 1
+        self._frames += frames_in(batch)
+        metrics = {"policy_lag": self._version - float(batch["policy_version"].double().mean())}
+        metrics |= {"worker_restarted": 1} if self._lost else {}
+        return Collected(batch, frames_in(batch), [e for ended in episodes for e in ended], metrics)
+
+    def update_weights(self) -> None:
+        if self._version < self._batches:
+            self._version += 1
+            self._publish()
+            for index in range(self._count):
+                self._ask(index)
+
+    def close(self) -> None:
+        upstream, self._upstream = self._upstream, None
+        if upstream is not None:
+            upstream.shutdown()
+
+    def _publish(self) -> None:
+        self._weights = ray.put({name: t.numpy(force=True) for name, t in self._model.state_dict().items()})
+
+    def _begin(self, index: int, requests: int) -> None:
+        share = self._assignment.after(self._frames).split(self._count)[index]
+        self._actors[index].take_job.remote(cloudpickle.dumps((share, copy.deepcopy(self._model).cpu())))
+        self._asked[index].clear()
+        for _ in range(requests):
+            self._ask(index)
+
+    def _ask(self, index: int) -> None:
+        self._asked[index].append(self._actors[index].play.remote(self._weights, self._version))
+
+    def _next_part(self, index: int) -> Any:
+        for _ in range(_LOSSES_IN_A_ROW):
+            try:
+                part = self._wait_for(self._asked[index][0], index)
+                self._asked[index].popleft()
+                return part
+            except ray.exceptions.RayTaskError as error:
+                raise WorkerFailed(f"Ray worker {index} failed:\n{error.traceback_str}") from None
+            except ray.exceptions.RayError as error:
+                cause = str(error).splitlines()[0]
+                notice(f"warning: Ray worker {index} was lost. Another takes its envs, with new episodes.")
+                ray.kill(self._actors[index])
+                self._upstream.add_collectors([dict], 1, None, [{}], [_RESOURCES])
+                self._actors[index], self._lost = self._upstream.remote_collectors[-1], self._lost + 1
+                self._begin(index, len(self._asked[index]))
+        raise WorkerFailed(f"Ray worker {index} was lost {_LOSSES_IN_A_ROW} times in a row: {cause}")
+
+    def _wait_for(self, answer: Any, index: int) -> Any:
+        deadline = time.monotonic() + self._timeout
+        while not ray.wait([answer], timeout=0.2)[0]:  # short waits let signals through
+            if time.monotonic() > deadline:
+                raise WorkerFailed(
+                    f"Ray worker {index} has sent no batch in {self._timeout:g} s. If it is only slow, raise "
+                    "--env-timeout. If the cluster has no free core for it, lower --workers."
+                )
+        return ray.get(answer)
+
+
+class _Actor(Collector):
+    def __init__(self, *unused: Any, **also_unused: Any) -> None:
+        self.closed = True
+        self._rollout: Rollout | None = None
+
+    def print_remote_collector_info(self) -> None:
+        """Upstream calls this to log each actor's address."""
+
+    def take_job(self, job: bytes) -> None:
+        self._job = job
+
+    def play(self, weights: dict[str, Any], version: int) -> Any:
+        if self._rollout is None:  # here, because only this call's errors are read
+            torch.set_num_threads(1)
+            share, self._model = cloudpickle.loads(self._job)
+            self._rollout = Rollout(share.make_envs(), share, self._model)
+        self._model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+        return self._rollout.play(version), self._rollout.envs.take_episodes()
