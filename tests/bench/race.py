@@ -56,7 +56,7 @@ def timed(work, side, options):
 
 
 def race(work, entrants, rounds):
-    """`entrants` maps a label to a side and the options that it may choose from. Returns each one's rounds."""
+    """`entrants` maps a label to a side and its choice of options. Returns each one's rounds."""
     best = {}
     for label, (side, choices) in entrants.items():
         speeds = [timed(work, side, choice)["fps"] for choice in choices] if len(choices) > 1 else [0]

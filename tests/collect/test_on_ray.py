@@ -27,7 +27,7 @@ def kill_a_worker():
     next(child for child in children if "ray::_Actor" in " ".join(child.cmdline())).kill()
 
 threading.Thread(target=kill_a_worker).start()
-ppo.train(ppo.Config(collector="ray", workers=2, frames=50_000, compile="off", epochs=10, out=out))
+ppo.train(ppo.Config(collector="ray", workers=2, out=out))
 assert seen["open"] <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}, seen["open"]
 wait_until(lambda: all(is_gone(c) for c in seen["children"] if not is_gone(c) and "ray" in c.name()))
 """
@@ -68,7 +68,7 @@ def run_isolated(code, out, **variables):
 def test_it_learns_cartpole_and_survives_a_lost_worker(tmp_path):
     assert run_isolated(LEARN_AND_LOSE_A_WORKER, tmp_path).count("was lost") == 1
     assert sum("worker_restarted" in row for row in rows(tmp_path)) == 1
-    assert summary(tmp_path)["evaluation"]["return_mean"] > 400
+    assert summary(tmp_path)["evaluation"]["return_mean"] >= 475
 
 
 def test_it_joins_a_running_ray_and_gives_the_batches_of_async_workers(tmp_path):

@@ -127,6 +127,9 @@ class _Actor(Collector):
         self.closed = True
         self._rollout: Rollout | None = None
 
+    def __repr__(self) -> str:
+        return "worker"  # Ray calls it to report an error, and upstream's needs an env
+
     def print_remote_collector_info(self) -> None:
         """Upstream calls this to log each actor's address."""
 

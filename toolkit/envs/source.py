@@ -218,8 +218,11 @@ class EnvSource:
 
 
 def _takes(maker: Any, argument: str) -> bool:
+    maker = getattr(maker, "__wrapped__", maker)
     try:
-        return callable(maker) and argument in inspect.signature(maker).parameters
+        # The metaclass of TorchRL's envs hides a class's own signature.
+        function = maker.__init__ if inspect.isclass(maker) else maker
+        return callable(function) and argument in inspect.signature(function).parameters
     except ValueError:  # some built-in callables have no signature
         return False
 
