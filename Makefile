@@ -37,10 +37,10 @@ lint: $(READY)
 	$(PYTHON) tests/import_direction.py
 
 test: lint
-	$(PYTHON) -m pytest -n 2 -m "not slow"
+	$(PYTHON) -m pytest -n 2 --dist worksteal -m "not slow"
 
 test-all: lint docs
-	$(PYTHON) -m pytest -n 2
+	$(PYTHON) -m pytest -n 2 --dist worksteal
 
 bench: $(FULL)
 	$(PYTHON) -m tests.bench.speed $(ARGS)

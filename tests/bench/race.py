@@ -30,7 +30,7 @@ def timed(work, side, options):
     """The whole loop's speed after a warm-up, and how many cores were busy meanwhile."""
     process, log = _process(side, options.get("library"))
     # Workers run ahead while the update compiles, so a second warm-up batch uses up that lead.
-    warm_up = 2 if options.get("collector") == "async" or options.get("worker") or "library" in options else 1
+    warm_up = 2 if side == "ours" or options.get("worker") or "library" in options else 1
     samples, done = [], threading.Event()
 
     def sample():

@@ -20,14 +20,14 @@ def steady(rounds):
         entrants = {
             "SB3": SB3,
             "SBX": ("sb3", [{"library": "sbx"}, {"library": "sbx", "vector": "subproc"}]),
-            "stock TorchRL": ("stock", [{"vector": "gymnasium"}, {"vector": "gymnasium", "worker": True}]),
+            "stock TorchRL": ("stock", [{}, {"worker": True}]),
             "inline": ("ours", [INLINE]),
             "async": ("ours", ASYNC),
             "envs alone": ("ceiling", [{}]),
         }
         if work is not CARTPOLE:
             entrants |= {
-                "SB3 on EnvPool": ("sb3", [{"vector": "envpool"}]),
+                "SB3 on EnvPool": ("sb3", [{"vector": "envpool", "threads": n} for n in (1, 2)]),
                 "async on EnvPool": ("ours", [options | {"env_backend": "envpool"} for options in ASYNC]),
                 "EnvPool alone": ("ceiling", [{"envpool": True}]),
             }

@@ -18,7 +18,7 @@ NAVIGATION = "toolkit/Navigation-v0"
 class Ladders(EnvBase):
     """Env `i` counts to `i + 2`. Each step pays 1, or with `paid_for_action` the action."""
 
-    def __init__(self, num_envs, device="cpu", paid_for_action=False):
+    def __init__(self, num_envs, device, paid_for_action=False):
         super().__init__(batch_size=[num_envs], device=device)
         self.observation_spec = Composite(count=Unbounded((num_envs, 1)), shape=[num_envs])
         self.action_spec, self.reward_spec = Bounded(-1, 1, (num_envs, 1)), Unbounded((num_envs, 1))

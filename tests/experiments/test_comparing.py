@@ -11,7 +11,9 @@ from toolkit.experiments.comparing.estimates import chance_of_beating, curve, in
 
 def make_run(path, score, seed, batches=4, status="finished", recipe="ppo", **settings):
     path.mkdir(parents=True)
-    (path / "config.toml").write_text(tomli_w.dumps({"env": "Task-v0", "seed": seed} | settings))
+    (path / "config.toml").write_text(
+        tomli_w.dumps({"env": "Task-v0", "seed": seed, "collector": "async"} | settings)
+    )
     rows = [
         {"frames": 10 * n, "wall_s": n, "episode_return": score, "eval_return": -1}
         for n in range(1, batches + 1)

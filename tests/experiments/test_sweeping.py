@@ -14,7 +14,7 @@ from tests.experiments.conftest import QUICK, RECIPES
 from tests.helpers import SMALL, contents, is_gone, last_checkpoint, small_config, summary, wait_until
 from tests.tiny_envs import Counter, Faulty
 from toolkit.experiments.sweeping import pool
-from toolkit.recipes import ppo
+from toolkit.recipes import a3c, ppo
 
 SETTINGS = SMALL | {"preset": "none", "collector": "inline", "device": "cpu"}
 FLAGS = "--collector inline --preset none --envs 2 --steps 8 --epochs 1 --eval-episodes 1 --device cpu"
@@ -32,6 +32,10 @@ def test_a_grid_gives_the_runs_that_train_gives_and_is_not_run_twice(cli, tmp_pa
     assert cli(command)[:2] == (0, output)
     status, _, errors = cli(f"{command} --gamma 0.5")
     assert (status, "was run with --gamma 0.99, not 0.5" in errors) == (2, True)
+    cli("copy ppo --to mine.py")
+    assert "was made by ppo, not mine" in cli(command.replace("ppo", "mine.py"))[2]
+    assert "was run with --eval-episodes 1" in cli(command.replace("episodes 1", "episodes 2"))[2]
+    assert "was run with --frames 32" in cli(command.replace("32", "16"))[2]
     assert contents(tmp_path / "s") == before
     assert cli(command.replace("32", "48").replace("--seeds 1 2", "--seeds 2"))[0] == 0
     assert summary(run)["frames"] == 48
@@ -75,6 +79,7 @@ def test_trials_share_the_cores_and_the_cards(monkeypatch):
     assert pool.placements([small_config()], None, 20) == [{"workers": 1}] * 8
     assert pool.placements([small_config()], None, 2) == [{"workers": 4}] * 2
     assert pool.placements([small_config(workers=4)], None, 20) == [{}] * 2
+    assert pool.placements([a3c.Config()], None, 20) == [{}]
     slots = pool.placements([small_config(device="auto", ranks=2)], 3, 20)
     assert [slot["device"] for slot in slots] == ["cuda:0", "cuda:2", "cuda:0"]
 
@@ -94,6 +99,7 @@ def test_a_search_prunes_confirms_and_goes_on(tmp_path):
     ]
     assert (pays[3] < sorted(pays[:3])[1], trials[3]["status"]) == (True, "pruned")
     assert summary(tmp_path / "search/trial-003")["frames"] < 4000
+    assert [len(group["runs"]) for group in toolkit.compare(tmp_path).groups] == [1]
     before = contents(tmp_path / "search")
     toolkit.sweep("ppo", trials=6, **options, **settings)
     assert json.loads((tmp_path / "search.json").read_text())["trials"][:5] == trials

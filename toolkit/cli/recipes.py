@@ -1,6 +1,7 @@
 """`toolkit list` and `toolkit copy`. They read the recipes as text, and import none."""
 
 import ast
+import re
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
@@ -38,10 +39,10 @@ def copy_command(arguments: Sequence[str]) -> None:
     require_recipe(name)
     path = Path(given.get("to") or f"my_{name}.py")
     # A name of its own keeps `toolkit resume` from continuing the copy's runs with the original's code.
+    own = re.sub(r"\W", "_", path.stem)
+    own = f"my_{own}" if own in recipe_sources() else own
     declaration = f'    recipe = "{name}"\n'
-    source = recipe_sources()[name].replace(
-        declaration, f'    recipe = "my_{name}"\n    presets = "{name}"\n'
-    )
+    source = recipe_sources()[name].replace(declaration, f'    recipe = "{own}"\n    presets = "{name}"\n')
     try:
         with open(path, "x", encoding="utf-8") as file:
             file.write(source)

@@ -22,7 +22,8 @@ def train_command(arguments: Sequence[str]) -> None:
         raise InputError(f"RECIPE comes first: {usage}")
     name, *flags = arguments
     require_recipe(name)
-    if name != "threaded_ac" and not {"inline", "--collector=inline", "-h", "--help"} & set(flags):
+    words = {word.removeprefix("--collector=") for word in flags}
+    if name != "threaded_ac" and not {"inline", "device", "ray", "-h", "--help"} & words:
         forkserver.start()  # it imports torch on another core while this process does
     recipe = _import_recipe(name)
     from toolkit.run import main

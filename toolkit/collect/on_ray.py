@@ -7,6 +7,7 @@ because upstream's weight sync waits for ever on an actor that has died.
 import copy
 import os
 import time
+import traceback
 from collections import deque
 from typing import Any
 
@@ -98,10 +99,10 @@ class RayWorkers:
         for _ in range(_LOSSES_IN_A_ROW):
             try:
                 part = self._wait_for(self._asked[index][0], index)
+                if isinstance(part, str):
+                    raise WorkerFailed(f"Ray worker {index} failed:\n{part}")
                 self._asked[index].popleft()
                 return part
-            except ray.exceptions.RayTaskError as error:
-                raise WorkerFailed(f"Ray worker {index} failed:\n{error.traceback_str}") from None
             except ray.exceptions.RayError as error:
                 cause = str(error).splitlines()[0]
                 notice(f"warning: Ray worker {index} was lost. Another takes its envs, with new episodes.")
@@ -127,9 +128,6 @@ class _Actor(Collector):
         self.closed = True
         self._rollout: Rollout | None = None
 
-    def __repr__(self) -> str:
-        return "worker"  # Ray calls it to report an error, and upstream's needs an env
-
     def print_remote_collector_info(self) -> None:
         """Upstream calls this to log each actor's address."""
 
@@ -137,6 +135,13 @@ class _Actor(Collector):
         self._job = job
 
     def play(self, weights: dict[str, Any], version: int) -> Any:
+        """A part and its episodes, or a traceback as text. Some exceptions end the actor if Ray gets them."""
+        try:
+            return self._play(weights, version)
+        except Exception:
+            return traceback.format_exc()
+
+    def _play(self, weights: dict[str, Any], version: int) -> Any:
         if self._rollout is None:  # here, because only this call's errors are read
             torch.set_num_threads(1)
             share, self._model = cloudpickle.loads(self._job)

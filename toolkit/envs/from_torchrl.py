@@ -83,6 +83,10 @@ def _spaces(env: EnvBase, batch_size: tuple[int, ...]) -> tuple[spaces.Space, sp
             "or come from a callable that takes num_envs and have the batch size (num_envs,)."
         )
     action = env.full_action_spec_unbatched[env.action_key]
+    if isinstance(action, data.MultiOneHot):
+        raise InputError(
+            "MultiOneHot actions are not supported. Give the env a MultiCategorical action spec."
+        )
     is_one_hot = type(action) is data.OneHot
     return _space(env.full_observation_spec_unbatched), spaces.Discrete(action.n) if is_one_hot else _space(
         action

@@ -136,7 +136,8 @@ class EnvSource:
         if self.is_pooled:
             return PoolVector(self.name, size, self._kwargs | limit)
         if not isinstance(self._maker, EnvSpec):
-            made = self._maker(**self._kwargs | {"num_envs": size})
+            place = {"device": "cpu"} if _takes(self._maker, "device", required=True) else {}
+            made = self._maker(**place | self._kwargs | {"num_envs": size})
             return VectorFromTorchRL(made, size) if isinstance(made, EnvBase) else made
         return gymnasium.make_vec(self._maker, size, "vector_entry_point", **self._kwargs | limit)
 
@@ -217,12 +218,13 @@ class EnvSource:
             raise InputError(f"Cannot make {self.name}: {cause}. Check --env-kwargs.") from None
 
 
-def _takes(maker: Any, argument: str) -> bool:
+def _takes(maker: Any, argument: str, required: bool = False) -> bool:
     maker = getattr(maker, "__wrapped__", maker)
     try:
         # The metaclass of TorchRL's envs hides a class's own signature.
         function = maker.__init__ if inspect.isclass(maker) else maker
-        return callable(function) and argument in inspect.signature(function).parameters
+        found = inspect.signature(function).parameters.get(argument) if callable(function) else None
+        return found is not None and not (required and found.default is not found.empty)
     except ValueError:  # some built-in callables have no signature
         return False
 

@@ -111,7 +111,7 @@ class Learner:
 
     def apply(self, gradient: Tensor) -> dict[str, float]:
         """Clip a flat gradient and take one optimiser step along it."""
-        gradient = gradient.to(self._stepped["weights"].device)
+        gradient = gradient.to(self._stepped["weights"].device).contiguous()
         return {"grad_norm": float(self._call("apply", (), [*self._stepped.values()], [gradient])[0])}
 
     def state_dict(self) -> dict[str, Any]:
@@ -152,7 +152,8 @@ class Learner:
     def _call(
         self, job: str, layout: tuple[Any, ...], fixed: list[Tensor], data: Sequence[Tensor]
     ) -> Sequence[Tensor]:
-        signature = (job, layout, data[-1].shape)
+        # A compiled library checks nothing about its inputs.
+        signature = (job, layout, data[-1].shape, *(tensor.dtype for tensor in data))
         if (function := self._functions.get(signature)) is None:
             function = functools.partial(self._run, job, layout, False)
             if self._compiles or self._captures:
@@ -164,7 +165,7 @@ class Learner:
     def _faster(
         self, function: TensorFunction, signature: tuple[Any, ...], inputs: list[Tensor], fixed: int
     ) -> TensorFunction:
-        job, layout, shape = signature
+        job, layout, shape, *_ = signature
         try:
             if sum(known[0] == job for known in self._functions) == 2:  # whole minibatches, and the rest
                 self._captures = False

@@ -39,7 +39,7 @@ def play_episodes(
     generator = np.random.default_rng(derive_seed(seed, Stream.EVALUATION_ACTIONS)) if sample else None
     limit = source.step_limit or STEP_LIMIT
     episodes: list[Episode] = []
-    with _global_generators_kept(), closing(EnvBatch(source, seeds[:_ENVS_AT_ONCE])) as envs:
+    with _global_generators_kept(model.device), closing(EnvBatch(source, seeds[:_ENVS_AT_ONCE])) as envs:
         for start in range(0, count, envs.size):
             group = seeds[start : start + envs.size]
             if start:
@@ -52,11 +52,11 @@ def play_episodes(
 
 
 @contextmanager
-def _global_generators_kept() -> Iterator[None]:
+def _global_generators_kept(device: torch.device) -> Iterator[None]:
     """An env that seeds these would otherwise make training repeat itself after each evaluation."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             yield
     finally:
         random.setstate(python_state)

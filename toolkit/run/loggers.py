@@ -1,5 +1,6 @@
 """Sending `metrics.jsonl` on to TensorBoard, Weights & Biases or MLflow, through TorchRL's loggers."""
 
+import fcntl
 import os
 import re
 import uuid
@@ -7,7 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from toolkit.errors import InputError, notice, require_extra
+from toolkit.cache import cache_folder
+from toolkit.errors import notice, require_extra
 from toolkit.run.folder import RunFolder
 from toolkit.run.metrics import Row, read_rows
 
@@ -37,9 +39,7 @@ class Dashboard:
         try:
             self._opened = open_logger(folder, {"recipe": recipe} | settings)
         except Exception as error:
-            raise InputError(
-                f"Cannot start {name}: {error}\nFix that and add --resume, or use --logger none."
-            ) from error
+            notice(f"warning: {name} did not start ({error}). The run goes on, and a resume sends its rows.")
         for row in read_rows(folder.metrics):
             self.write(row)
 
@@ -102,7 +102,9 @@ def _mlflow(folder: RunFolder, settings: dict[str, Any]) -> _Opened:
         os.environ["MLFLOW_RUN_ID"] = id_file.read_text().strip()  # TorchRL's logger takes no run id
     try:
         address = os.environ.get("MLFLOW_TRACKING_URI", f"sqlite:///{os.path.abspath('mlflow.db')}")
-        logger = MLFlowLogger(os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT), address)
+        with open(cache_folder() / "mlflow.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # a sweep's runs would all create the store at once
+            logger = MLFlowLogger(os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT), address)
     finally:
         os.environ.pop("MLFLOW_RUN_ID", None)
     if not id_file.exists():

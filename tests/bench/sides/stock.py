@@ -10,15 +10,13 @@ from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
 from torch import nn
 from torchrl.collectors import Collector, MultiAsyncCollector
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
-from torchrl.envs import GymEnv, GymWrapper, SerialEnv
+from torchrl.envs import GymWrapper
 from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, ValueOperator
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 
-def make_envs(work, vector):
-    if vector == "serial":
-        return SerialEnv(work.envs, functools.partial(GymEnv, work.env, categorical_action_encoding=True))
+def make_envs(work):
     envs = gymnasium.make_vec(work.env, work.envs, "sync", {"autoreset_mode": "SameStep"})
     return GymWrapper(envs, categorical_action_encoding=True)
 
@@ -44,10 +42,10 @@ def make_networks(work):
     return actor, ValueOperator(tower(1))
 
 
-def train(work, batches, vector="serial", worker=False):
+def train(work, batches, worker=False):
     torch.set_num_threads(1)
     actor, critic = make_networks(work)
-    maker = functools.partial(make_envs, work, vector)
+    maker = functools.partial(make_envs, work)
     collector = (MultiAsyncCollector if worker else Collector)(
         [maker] if worker else maker, actor, frames_per_batch=work.batch
     )

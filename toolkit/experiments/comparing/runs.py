@@ -16,10 +16,14 @@ from toolkit.errors import InputError
 from toolkit.run.folder import RunFolder
 from toolkit.run.metrics import Row, read_rows
 
-# These say how a run was carried out. They part groups only if a seed would otherwise be in one twice.
-_HANDLING = {"device", "threads", "workers", "pin_cpus", "compile", "eval_every", "save_every", "log_every"}
-_HANDLING |= {"pin_memory", "cuda_graphs"}
-_IGNORED = {"seed", "preset", "logger", "env_timeout", "worker_restarts"}
+INCIDENTAL = {"seed", "preset", "logger", "env_timeout", "worker_restarts"}
+_HANDLING = {"device", "threads", "pin_cpus", "pin_memory", "cuda_graphs", "compile"}
+_HANDLING |= {"eval_every", "save_every", "log_every"}
+
+
+def handling_of(settings: dict[str, Any]) -> set[str]:
+    """The settings that say how a run was carried out, not what it learns. A3C's workers each learn."""
+    return _HANDLING | {"workers"} if "collector" in settings else _HANDLING
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ def find_runs(paths: Sequence[str | Path], warnings: list[str]) -> list[StoredRu
     for path in paths:
         if not os.path.isdir(path):
             raise InputError(f"{path} is not a folder. Name run folders, or folders that hold them.")
-        if not (found := list(_run_folders(Path(path)))):
+        if not (found := list(_run_folders(Path(path), warnings))):
             warnings.append(f"{path} holds no run, and is skipped.")
         folders |= {folder.path.resolve(): folder for folder in found}
     runs = []
@@ -63,9 +67,9 @@ def grouped(runs: Sequence[StoredRun]) -> dict[str, list[StoredRun]]:
     several_recipes, several_envs = (len(set(names)) > 1 for names in zip(*families, strict=True))
     groups = {}
     for (recipe, env), family in families.items():
-        parts = _split(family, _IGNORED | _HANDLING)
+        parts = _split(family, INCIDENTAL | handling_of(family[0].settings))
         if any(repeats_a_seed(part) for part in parts.values()):
-            parts = _split(family, _IGNORED)
+            parts = _split(family, INCIDENTAL)
         for words, part in parts.items():
             label = ", ".join([*[env] * several_envs, *[recipe] * several_recipes, *words])
             groups[label or recipe] = part
@@ -104,15 +108,20 @@ def _flat(settings: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _run_folders(path: Path) -> Iterator[RunFolder]:
+def _run_folders(path: Path, warnings: list[str]) -> Iterator[RunFolder]:
     seen = set()
-    for parent, children, _ in os.walk(path, followlinks=True):
+    for parent, children, files in os.walk(path, followlinks=True):
         folder, real = RunFolder(parent), os.path.realpath(parent)
         if real in seen:  # links may form a loop
             children.clear()
         elif folder.metrics.exists() or folder.summary.exists() or folder.checkpoints():
             children.clear()
             yield folder
+        elif "search.json" in files and "search" in children:
+            children.remove("search")
+            warnings.append(
+                f"{folder.path / 'search'} is skipped, because its best trial would flatter the winner."
+            )
         children[:] = sorted(name for name in children if not name.startswith("."))
         seen.add(real)
 

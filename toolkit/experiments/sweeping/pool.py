@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from toolkit.collect import CollectorConfig, WorkerConfig
 from toolkit.config import RunConfig
 from toolkit.errors import notice
 from toolkit.experiments.sweeping.trial import Trial
@@ -19,7 +20,7 @@ def placements(configs: Sequence[RunConfig], jobs: int | None, trials: int) -> l
     """For each trial that runs at once, the settings that keep it to its share of the machine."""
     cores = usable_cpus()
     ranks = max(getattr(config, "ranks", 1) or 1 for config in configs)
-    busy = ranks * max(max(config.threads, getattr(config, "workers", 1) or 1) for config in configs)
+    busy = ranks * max(max(config.threads, _fixed_workers(config, cores)) for config in configs)
     takes_cards = all(config.device in ("auto", "cuda") for config in configs)
     card_groups = torch.cuda.device_count() // ranks if takes_cards else 0
     count = max(1, min(trials, jobs or cores // busy))
@@ -27,9 +28,16 @@ def placements(configs: Sequence[RunConfig], jobs: int | None, trials: int) -> l
     for index, slot in enumerate(slots):
         if card_groups:
             slot["device"] = f"cuda:{index % card_groups * ranks}"
-        if all(getattr(config, "workers", 1) is None for config in configs):
+        if all(isinstance(config, CollectorConfig) and config.workers is None for config in configs):
             slot["workers"] = max(1, min(cores // (count * ranks), *(config.envs for config in configs)))
     return slots
+
+
+def _fixed_workers(config: RunConfig, cores: int) -> int:
+    """A collector's batches do not depend on its workers, so it can make do with one. A3C's updates do."""
+    if not isinstance(config, WorkerConfig):
+        return 1
+    return config.workers or (1 if isinstance(config, CollectorConfig) else min(cores, config.envs))
 
 
 def run_trials(

@@ -19,13 +19,10 @@ from toolkit.config import RunConfig
 from toolkit.config.base import stored_settings
 from toolkit.config.fields import flag, settings_of
 from toolkit.config.files import read_toml, to_stored
-from toolkit.errors import InputError, exit_status
+from toolkit.errors import InputError, exit_status, notice
+from toolkit.experiments.comparing.runs import INCIDENTAL, handling_of
 from toolkit.run.folder import RunFolder
 from toolkit.run.metrics import Row, parse_rows
-
-# Going on with a run would not make it the one that was asked for, though `resume` lets these change.
-_DEFINING = {"env", "env_kwargs", "reset_kwargs", "scenes", "targets", "wrappers", "network", "encoder"}
-_DEFINING |= {"collector", "init_from", "vectorized", "env_backend", "precision"}
 
 
 class Trial:
@@ -96,16 +93,20 @@ class Trial:
     def _require_same_settings(self) -> None:
         try:
             stored = to_stored(read_toml(self._folder.config))
-        except InputError:
+            summary = json.loads(self._folder.summary.read_bytes())
+            recipe, spent = summary["recipe"], summary["frames"]
+        except (OSError, ValueError, KeyError, TypeError):
             return  # it is new, or its own process will say what is damaged
-        settings = settings_of(type(self.config))
+        advice = "Repeat the sweep's first command, or choose another --out."
+        if recipe != self.config.recipe:
+            raise InputError(f"{self.path} was made by {recipe}, not {self.config.recipe}. {advice}")
         for name, wanted in stored_settings(self.config).items():
-            defines = not settings[name].changeable or name in _DEFINING
-            if defines and stored.get(name, wanted) != wanted:
-                raise InputError(
-                    f"{self.path} was run with {flag(name)} {stored[name]}, not {wanted}. "
-                    "Repeat the sweep's first command, or choose another --out."
-                )
+            before = stored.get(name, to_stored(settings_of(type(self.config))[name].default))
+            rebudgets = name == "frames" and wanted != before and wanted >= min(before, spent)
+            if before != wanted and not (rebudgets or name in INCIDENTAL or name in handling_of(stored)):
+                raise InputError(f"{self.path} was run with {flag(name)} {before}, not {wanted}. {advice}")
+            if rebudgets and "linear" in (stored.get("lr_schedule"), stored.get("clip_schedule")):
+                notice(f"warning: other --frames move the schedule of {self.path} in mid-run.")
 
 
 def _train(job: bytes, log: Path, environment: dict[str, str]) -> None:
