@@ -113,7 +113,7 @@ def replay_memory(_):
 def traffic(_):
     """The bytes that cross between a learner and its workers."""
     print_row("Preset", "Frames in a batch", "Bytes a frame", "Bytes of weights", header=True)
-    for preset in ("lunarlander", "halfcheetah", "pong"):
+    for preset in ("cartpole", "lunarlander", "walker", "pong"):
         config = ppo.Config(preset=preset, collector="inline")
         model, [collected] = collect(config)
         weights = sum(tensor.nbytes for tensor in model.state_dict().values())

@@ -11,6 +11,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
+FORKED = functools.partial(SubprocVecEnv, start_method="fork")  # only so that it starts sooner
+
 
 class Clock(BaseCallback):
     def __init__(self):
@@ -68,7 +70,7 @@ def train(work, batches, vector="dummy", threads=1, library="sb3", device="cpu")
     else:
         maker = functools.partial(atari if work.kind == "cnn" else gymnasium.make, work.env)
         envs = make_vec_env(
-            maker, work.envs, 1, vec_env_cls={"dummy": DummyVecEnv, "subproc": SubprocVecEnv}[vector]
+            maker, work.envs, 1, vec_env_cls={"dummy": DummyVecEnv, "subproc": FORKED}[vector]
         )
     algorithm, policy = stable_baselines3.PPO, "CnnPolicy" if work.kind == "cnn" else "MlpPolicy"
     settings = {"n_steps": work.steps, "batch_size": work.minibatch, "n_epochs": work.epochs}
