@@ -20,6 +20,8 @@ plugins:
             separate_signature: true
             show_signature_annotations: true
             merge_init_into_class: true
+            # The page is the public surface, so it leaves out methods that only the toolkit calls.
+            filters: ["!^_[^_]", "!^(for_rendering|make_on_device|make_vector|register_here)$"]
 nav:
   - index.md
   - Tutorials:

@@ -86,9 +86,8 @@ def train(config: Config) -> Result:
             batch = add_values(model, batch)
             if config.returns == "gae":
                 buffer.empty()
-                buffer.extend(
-                    learner.samples(advantage(batch), config.steps)
-                )  # gradients flow through all steps
+                # A recurrent model gets whole rows, so gradients flow through all their steps.
+                buffer.extend(learner.samples(advantage(batch), config.steps))
                 samples = buffer.sample()
             else:
                 samples = add_monte_carlo(batch, config, run.ranks)

@@ -23,6 +23,7 @@ from toolkit.parallel import Ranks
 from toolkit.parallel.processes import Children, usable_cpus
 
 CollectorName = Literal["async", "sync", "inline", "server", "ray", "device"]
+"""The type of `collector`, for a `Config` that changes its default."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,8 @@ from toolkit.envs.batch import Episode
 
 
 class Collected(NamedTuple):
+    """One batch, with its frame count, the episodes that ended in it, and numbers to log."""
+
     batch: TensorDict
     frames: int
     episodes: list[Episode]

@@ -12,8 +12,11 @@ from toolkit.errors import InputError
 
 _NameOrCallable = str | Callable[..., Any]
 Env = _NameOrCallable
+"""The type of `env`, for a `Config` that changes its default."""
 Activation = Literal["tanh", "relu", "leaky-relu", "elu", "sigmoid"]
+"""The type of each entry of `activation`."""
 Optimizer = Literal["adam", "rmsprop", "rmsprop-tf", "adagrad", "sgd"]
+"""The type of `optimizer`."""
 # These say how one command was started, not what the run is.
 _NOT_STORED = ("out", "resume", "trust_code")
 
