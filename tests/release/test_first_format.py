@@ -1,4 +1,4 @@
-"""`stored/format-1` is a run as format 1 wrote it. Every later version must open it: never make it again."""
+"""`format-1` is a run as format 1 wrote it. Every later version must open it: never make it again."""
 
 import shutil
 import zipfile
@@ -10,7 +10,7 @@ import toolkit
 from tests.helpers import last_checkpoint, rows
 from toolkit.recipes import ppo
 
-STORED = Path(__file__).parent / "stored/format-1"
+STORED = Path(__file__).parent / "format-1"
 
 
 def test_a_format_1_run_acts_evaluates_resumes_and_repeats(cli, tmp_path):

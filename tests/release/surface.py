@@ -1,0 +1,76 @@
+"""The public names, signatures, settings and flags of the toolkit that is imported, as plain data."""
+
+import contextlib
+import dataclasses
+import importlib
+import inspect
+import io
+import re
+import typing
+
+from toolkit.cli import main
+
+PACKAGES = ["", ".config", ".run", ".envs", ".models", ".collect", ".learn", ".parallel"]
+RETURNED = [
+    "toolkit.experiments.sweeping.plan.Sweep",
+    "toolkit.experiments.comparing.comparison.Comparison",
+    "toolkit.experiments.exporting.Exported",
+    "toolkit.spaces.Spaces",
+]
+RECIPES = ["a2c", "a3c", "ppo", "reinforce", "threaded_ac"]
+COMMANDS = ["eval", "video", "export", "check", "import", "scenes", "copy", "compare", "sweep ppo"]
+
+
+def find(name):
+    module, _, attribute = name.rpartition(".")
+    return getattr(importlib.import_module(module), attribute)
+
+
+def parameters(function):
+    return [
+        [p.name, p.kind.name, None if p.default is p.empty else re.sub(r" at 0x\w+", "", repr(p.default))]
+        for p in inspect.signature(function).parameters.values()
+    ]
+
+
+def choices(kind):
+    if typing.get_origin(kind) is typing.Literal:
+        return list(typing.get_args(kind))
+    return [
+        choice for part in typing.get_args(kind) if not isinstance(part, list) for choice in choices(part)
+    ]
+
+
+def describe(thing):
+    """Each member's parameters, or None for one that is only read. A setting has its choices."""
+    if inspect.isfunction(thing):
+        return {"()": parameters(thing)}
+    if not inspect.isclass(thing):
+        return {"choices": choices(thing)}
+    members = {}
+    for owner in reversed(thing.__mro__):
+        for name in vars(owner) if owner.__module__.startswith("toolkit") else ():
+            if name == "__init__" or not name.startswith("_"):
+                member = getattr(thing, name)
+                is_function = inspect.isfunction(member) or inspect.ismethod(member)
+                members[name] = parameters(member) if is_function else None
+    if dataclasses.is_dataclass(thing) and hasattr(thing, "from_file"):
+        hints = typing.get_type_hints(thing)
+        del members["__init__"]  # defaults may be retuned
+        members |= {field.name: choices(hints[field.name]) for field in dataclasses.fields(thing)}
+    elif dataclasses.is_dataclass(thing):
+        members |= {field.name: None for field in dataclasses.fields(thing)}
+    return members
+
+
+def public_names():
+    modules = [importlib.import_module(f"toolkit{package}") for package in PACKAGES]
+    names = [f"{module.__name__}.{name}" for module in modules for name in module.__all__]
+    return names + RETURNED + [f"toolkit.recipes.{r}.{name}" for r in RECIPES for name in ("Config", "train")]
+
+
+def flags(*command):
+    """Those in a command's help."""
+    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
+        main([*command, "--help"])
+    return sorted(set(re.findall(r"(?m)(?:^\W{0,4}|, )(--[a-z][a-z-]*)", text.getvalue())))

@@ -1,0 +1,98 @@
+"""What a release offered keeps working, and what it stored opens. `record.py` made the records."""
+
+import importlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import toolkit
+from tests.helpers import last_checkpoint, rows
+from tests.release import cases, surface
+
+RELEASE = Path(__file__).parent / "851921c"
+NAMES, FLAGS, BEHAVIOUR = (
+    json.loads((RELEASE / f"{file}.json").read_text()) for file in ("names", "flags", "behaviour")
+)
+RECORDED = torch.load(RELEASE / "weights.pt", weights_only=True)
+
+
+def assert_as_recorded(weights, name):
+    """To the bit on the kind of machine that made the record, and to rounding on any other."""
+    tolerance = 0 if RECORDED["arithmetic"] == cases.arithmetic() else 2e-3
+    torch.testing.assert_close(dict(weights), dict(RECORDED["weights"][name]), atol=tolerance, rtol=tolerance)
+
+
+def assert_takes_the_same_calls(now, before):
+    positional = [name for name, kind, _ in before if kind.startswith("POSITIONAL")]
+    assert [name for name, *_ in now[: len(positional)]] == positional
+    by_name = {name: rest for name, *rest in now}
+    for name, kind, default in before:
+        assert by_name[name][0] == kind
+        assert default is None or by_name[name][1] == default
+    for name in by_name.keys() - {name for name, *_ in before}:
+        assert by_name[name][1] is not None or by_name[name][0].startswith("VAR"), f"{name} is required"
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_public_name_takes_what_it_took(name):
+    members = surface.describe(surface.find(name))
+    for member, before in NAMES[name].items():
+        assert member in members
+        if before and isinstance(before[0], list):
+            assert_takes_the_same_calls(members[member], before)
+        elif before:
+            assert set(before) <= set(members[member])
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_each_command_has_the_flags_that_it_had(command):
+    words = command.split()
+    now = surface.flags(*["resume", str(RELEASE / words[1])] if words[0] == "resume" else words)
+    assert not set(FLAGS[command]) - set(now)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "cache.cache_folder",
+        "errors.InputError",
+        "forkserver.start",
+        "gpu.GpuOptions",
+        "seeds.derive_seed",
+        "spaces.Spaces",
+        "tables.aligned",
+        "user_code.import_callable",
+    ],
+)
+def test_the_top_modules_still_import(name):
+    found = surface.find(f"toolkit.{name}")
+    assert found is getattr(importlib.import_module(found.__module__), found.__name__)
+
+
+@pytest.mark.parametrize("name", cases.STORED)
+def test_a_stored_run_acts_alike_evaluates_and_resumes(name, cli, tmp_path):
+    assert cases.behaviour(RELEASE / name) == pytest.approx(BEHAVIOUR[name], rel=1e-4, abs=1e-5)
+    stored = json.loads((RELEASE / name / "summary.json").read_text())["evaluation"]
+    scores = toolkit.evaluate(RELEASE / name, episodes=1, seed=1, trust_code=True)
+    assert scores["returns"] == pytest.approx(stored["returns"], rel=1e-4)
+    run = shutil.copytree(RELEASE / name, tmp_path / name)
+    status, _, errors = cli(f"resume {name} --frames 120 --trust-code")
+    assert status == 0, errors
+    assert rows(run)[: len(rows(RELEASE / name))] == rows(RELEASE / name)
+    assert last_checkpoint(run)["frames"] >= 120
+    if name in cases.REPEATABLE and "new episodes" not in errors:
+        assert_as_recorded(last_checkpoint(run)["model_state_dict"], f"resumed {name}")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * ("compiled" in name or "ranks" in name))
+        for name in cases.REPEATABLE
+    ],
+)
+def test_each_repeatable_mode_gives_the_weights_that_it_gave(name, tmp_path):
+    assert_as_recorded(cases.train(cases.REPEATABLE[name], tmp_path), name)
