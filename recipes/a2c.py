@@ -21,6 +21,10 @@ from toolkit.parallel import Ranks
 from toolkit.run import Result, Run, main
 
 
+def whole_episodes(config: "Config", run: Run) -> str | bool:
+    return config.returns == "monte-carlo" and "--returns monte-carlo plays whole episodes"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Config(CollectorConfig):
     recipe = "a2c"
@@ -29,13 +33,15 @@ class Config(CollectorConfig):
     collector: CollectorName = "inline"
     core: Literal["mlp", "gru", "lstm"] = "gru"
     envs: int = 16
-    steps: int = 16
+    steps: int = setting(16, "Steps of each env in one batch.", least=1, ignored=whole_episodes)
     lr: float = 1e-3
     entropy: float = 0.01
     log_every: int = 2_000
     ranks: int | None = setting(None, "Learner processes. By default one a GPU.", least=1, changeable=True)
     returns: Literal["gae", "monte-carlo"] = setting("gae", "monte-carlo plays whole episodes, inline.")
-    gae_lambda: float = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
+    gae_lambda: float = setting(
+        0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1, ignored=whole_episodes
+    )
     standardize_returns: bool = setting(False, "Give each batch's Monte-Carlo returns mean 0, variance 1.")
     value_loss: Literal["l2", "smooth-l1"] = setting("l2", "The critic's loss.")
     value_weight: float = setting(0.5, "Weight of the critic's loss.", above=0)

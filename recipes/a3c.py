@@ -32,7 +32,13 @@ class Config(WorkerConfig):
     gae_lambda: float = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
     value_weight: float = setting(0.5, "Weight of the critic's squared error.", above=0)
     reduction: Literal["mean", "sum"] = setting("mean", "How the loss is joined over a rollout.")
-    shared_optimizer: bool = setting(True, "One set of optimiser statistics for all workers.")
+    shared_optimizer: bool = setting(
+        True,
+        "One set of optimiser statistics for all workers.",
+        ignored=lambda config, run: (
+            (config.workers == 1 or config.optimizer == "sgd") and "there are none to share"
+        ),
+    )
 
 
 def make_learner(model: ActorCritic, config: Config) -> Learner:

@@ -28,9 +28,19 @@ class Config(CollectorConfig):
     clip_schedule: Literal["constant", "linear"] = setting("constant", "linear falls to 0 at --frames.")
     gae_lambda: float = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
     value_weight: float = setting(0.5, "Weight of the critic's squared error.", above=0)
-    target_kl: float | None = setting(None, "Leave a batch after an epoch whose KL passes this.", above=0)
+    target_kl: float | None = setting(
+        None,
+        "Leave a batch after an epoch whose KL passes this.",
+        above=0,
+        ignored=lambda config, run: config.epochs == 1 and "there is one epoch",
+    )
     burn_in: int = setting(0, "Batches at the start that train only the critic.", least=0)
-    sequence: int = setting(16, "Steps that gradients flow back through in a recurrent core.", least=1)
+    sequence: int = setting(
+        16,
+        "Steps that gradients flow back through in a recurrent core.",
+        least=1,
+        ignored=lambda config, run: config.core == "mlp" and "--core is mlp",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

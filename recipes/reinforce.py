@@ -27,7 +27,7 @@ class Config(RunConfig):
     frames: int = 2_000_000
     ranks: int = setting(4, "Learner processes.", least=1, changeable=True)
     envs: int = setting(10, "Episodes that each rank plays for one update.", least=1)
-    steps: int = setting(128, "Not used: batches are whole episodes.", least=1)
+    steps: int = setting(128, "Has no effect here.", least=1, ignored=lambda *_: "batches are whole episodes")
     stop_at: float | None = setting(
         None, "Stop when the running return passes this. By default the env's threshold.", changeable=True
     )

@@ -6,15 +6,16 @@ from pathlib import Path
 
 # A module may import from its own package and from the rows below it.
 LAYERS = [
-    ["__init__", "__main__", "preload"],
+    ["__init__", "__main__"],
     ["cli"],
     ["experiments"],
     ["recipes"],
     ["run"],
     ["collect", "learn"],
-    ["envs", "models", "parallel"],
-    ["config", "spaces", "seeds", "forkserver", "user_code", "tables", "cache", "gpu"],
-    ["errors"],
+    ["envs", "models"],
+    ["graphs", "parallel"],
+    ["config", "spaces"],
+    ["errors", "_moved"],
 ]
 HEIGHT = {name: -row for row, names in enumerate(LAYERS) for name in names}
 

@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 
 from tests.bench.measure import print_row, run_parts
-from toolkit import forkserver
 from toolkit.cli import main
+from toolkit.parallel import forkserver
 
 KILLS = 20
 # Each trains on CartPole-v1. The soak runs ten times the 100,000 frames that PPO needs for it.

@@ -5,7 +5,7 @@ import torch
 
 from tests.helpers import collect, small_config
 from tests.tiny_envs import Counter
-from toolkit.seeds import Stream, derive_seed
+from toolkit.parallel.seeds import Stream, derive_seed
 
 
 def rows_by_env(batches):

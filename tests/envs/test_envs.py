@@ -14,7 +14,7 @@ from toolkit import InputError
 from toolkit.collect.rollout import Assignment, Rollout
 from toolkit.envs import BatchedEnv, EnvSource
 from toolkit.parallel import Ranks
-from toolkit.seeds import Stream, derive_seed
+from toolkit.parallel.seeds import Stream, derive_seed
 
 ENV_FILE = """
 import gymnasium

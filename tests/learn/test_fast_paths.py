@@ -7,8 +7,8 @@ from tensordict import TensorDict
 from tests.helpers import make_model, small_config
 from tests.learn.test_learner import prepare, scheduled_updates
 from tests.tiny_envs import Match, Recall
-from toolkit.cache import keep_newest
-from toolkit.gpu import upload
+from toolkit.config.cache import keep_newest
+from toolkit.graphs.gpu import upload
 from toolkit.learn import batch_buffer, compiler, passes, paths
 from toolkit.learn.optimizer import FlatOptimizer
 from toolkit.models import cores

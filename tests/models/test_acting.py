@@ -3,7 +3,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
-from toolkit.gpu import GpuOptions
+from toolkit.graphs.gpu import GpuOptions
 from toolkit.models import ActorCritic
 from toolkit.models.acting import Acting
 from toolkit.models.architecture import Architecture

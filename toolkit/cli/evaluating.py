@@ -8,7 +8,7 @@ import toolkit
 from toolkit.cli.arguments import parse_command, run_settings
 from toolkit.config.fields import Setting
 from toolkit.errors import InputError
-from toolkit.tables import aligned
+from toolkit.experiments.tables import aligned
 
 _OPENING = [
     Setting("checkpoint", Literal["last", "best"], "last", "Which of a folder's checkpoints to use."),

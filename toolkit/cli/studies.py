@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import toolkit
-from toolkit import forkserver
 from toolkit.cli.arguments import checked_flags, parse_command
 from toolkit.cli.recipes import require_recipe
 from toolkit.config.fields import Setting, parse_literal, settings_of
 from toolkit.errors import InputError, notice
+from toolkit.parallel import forkserver
 
 _SWEEP = [
     Setting("out", str, None, "The folder for all the runs."),

@@ -2,16 +2,19 @@
 
 import gc
 import importlib
+import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from toolkit import forkserver
 from toolkit.cli.arguments import as_override, parse_command, run_settings
 from toolkit.cli.recipes import recipe_sources, require_recipe
+from toolkit.config.base import require_trust
 from toolkit.config.fields import settings_of
-from toolkit.config.files import from_stored, layered, require_trust
+from toolkit.config.files import from_stored, layered
 from toolkit.errors import InputError
+from toolkit.parallel import forkserver
 
 
 def train_command(arguments: Sequence[str]) -> None:
@@ -22,8 +25,7 @@ def train_command(arguments: Sequence[str]) -> None:
         raise InputError(f"RECIPE comes first: {usage}")
     name, *flags = arguments
     require_recipe(name)
-    words = {word.removeprefix("--collector=") for word in flags}
-    if name != "threaded_ac" and not {"inline", "device", "ray", "-h", "--help"} & words:
+    if _expects_workers(name, flags):
         forkserver.start()  # it imports torch on another core while this process does
     recipe = _import_recipe(name)
     from toolkit.run import main
@@ -50,7 +52,7 @@ def resume_command(arguments: Sequence[str]) -> None:
     changeable = [as_override(s) for s in settings if s.changeable and s.name not in ("preset", "resume")]
     run, given = parse_command("resume", "RUN", changeable, arguments)
     stored = from_stored(checkpoint["config"])
-    require_trust(stored, given, given.get("trust_code", False))
+    require_trust(stored, given, given.get("trust_code", False), recipe.Config)
     path = Path(run)
     own = path if path.is_dir() else path.parent.parent
     is_last = path.is_dir() or RunFolder(own).checkpoints()[-1:] == [path]
@@ -62,6 +64,16 @@ def resume_command(arguments: Sequence[str]) -> None:
     if not in_place:
         RunFolder(out).start_from(checkpoint)
     report(recipe.train(config))
+
+
+def _expects_workers(name: str, flags: Sequence[str]) -> bool:
+    """A guess, from the text alone. A wrong one costs only time."""
+    words = [part for word in flags for part in word.split("=", 1)]
+    typed = dict(itertools.pairwise(words))
+    declared = re.search(r'(?m)^    collector: .*= (?:setting\(\s*)?"(\w+)"', recipe_sources()[name])
+    collector = typed.get("--collector", declared[1] if declared else "async")
+    has_children = collector not in ("inline", "thread", "device", "ray") or typed.get("--ranks", "1") != "1"
+    return has_children and not {"-h", "--help"} & set(words)
 
 
 def _import_recipe(name: str) -> ModuleType:

@@ -2,13 +2,13 @@
 
 from toolkit.collect.choice import (
     CollectorConfig,
-    CollectorName,
     WorkerConfig,
     episode_collector,
     make_collector,
     replay_collector,
 )
 from toolkit.collect.protocol import Collected, Collector
+from toolkit.config.groups import CollectorName
 
 __all__ = [
     "Collected",

@@ -4,7 +4,6 @@ import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 from tensordict import TensorDict
 
@@ -15,46 +14,23 @@ from toolkit.collect.rollout import Assignment
 from toolkit.collect.server import ServerCollector
 from toolkit.collect.thread import ThreadCollector
 from toolkit.collect.workers import WorkerCollector
-from toolkit.config import RunConfig, setting
+from toolkit.config import RunConfig
+from toolkit.config.groups import CollectorSettings, WorkerSettings
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError, require_extra
 from toolkit.models import ActorCritic
 from toolkit.parallel import Ranks
 from toolkit.parallel.processes import Children, usable_cpus
 
-CollectorName = Literal["async", "sync", "inline", "server", "ray", "device"]
-"""The type of `collector`, for a `Config` that changes its default."""
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerConfig(RunConfig, WorkerSettings):
+    """A `RunConfig` for a recipe with acting processes."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerConfig(RunConfig):
-    """Base of the configs of recipes with acting processes."""
-
-    workers: int | None = setting(None, "Acting processes. By default one a core.", least=1, changeable=True)
-    worker_restarts: int = setting(
-        0, "Times to start anew after a worker fails or hangs.", least=0, changeable=True
-    )
-    pin_cpus: bool = setting(False, "Pin the learner and each worker to one core.", changeable=True)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if (self.workers or 0) > self.envs:
-            raise InputError(f"--workers {self.workers} needs as many envs, but --envs is {self.envs}.")
-        if self.pin_cpus and not hasattr(os, "sched_setaffinity"):
-            raise InputError("--pin-cpus works only on Linux. Leave it out.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class CollectorConfig(WorkerConfig):
-    """Base of the configs of recipes that let the user choose a collector."""
-
-    collector: CollectorName = setting(
-        "async",
-        "async: workers act while the learner trains. sync: they wait for it. inline: no workers. "
-        "server: workers only step envs, and the learner's device acts for them all. "
-        "ray: async, on Ray actors. device: a batched TorchRL env on the learner's device.",
-        changeable=True,
-    )
+class CollectorConfig(WorkerConfig, CollectorSettings):
+    """A `RunConfig` for a recipe that lets the user choose a collector."""
 
 
 def make_collector(

@@ -12,11 +12,11 @@ from toolkit.collect.protocol import Collected
 from toolkit.collect.rollout import Assignment
 from toolkit.envs.batch import Episode
 from toolkit.envs.from_torchrl import set_action
-from toolkit.gpu import CudaGraph, TensorFunction
+from toolkit.graphs.gpu import CudaGraph, TensorFunction
 from toolkit.models import ActorCritic
 from toolkit.models.deployed import LegalActions
+from toolkit.parallel.seeds import Stream
 from toolkit.parallel.watchdog import watchdog
-from toolkit.seeds import Stream
 from toolkit.spaces import MASK
 
 

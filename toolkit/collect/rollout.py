@@ -9,16 +9,16 @@ import torch
 from tensordict import TensorDict
 
 from toolkit.collect.positions import ActionLog, Positions
-from toolkit.config import RunConfig
+from toolkit.config.base import BaseConfig
 from toolkit.envs import EnvSource
 from toolkit.envs.batch import EnvBatch, Step
 from toolkit.envs.vector import make_batch
-from toolkit.gpu import GpuOptions
+from toolkit.graphs.gpu import GpuOptions
 from toolkit.models import ActorCritic
 from toolkit.models.acting import Acting
 from toolkit.models.distribution import draw_noise
 from toolkit.parallel import Ranks
-from toolkit.seeds import Stream, derive_seed
+from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.spaces import Arrays
 
 _LONGEST_EPISODE = 100_000
@@ -40,7 +40,7 @@ class Assignment:
     positions: Positions | None = None
 
     @classmethod
-    def for_learner(cls, source: EnvSource, config: RunConfig, ranks: Ranks) -> "Assignment":
+    def for_learner(cls, source: EnvSource, config: BaseConfig, ranks: Ranks) -> "Assignment":
         indices = range(ranks.rank * config.envs, (ranks.rank + 1) * config.envs)
         gpu = GpuOptions(config.pin_memory, config.cuda_graphs)
         return cls(source, indices, config.steps, config.gamma, config.seed, config.reward_clip, gpu)

@@ -11,15 +11,15 @@ import cloudpickle
 import numpy as np
 import torch
 
-from toolkit import forkserver
 from toolkit.collect.protocol import Collected, frames_in
 from toolkit.collect.rollout import Assignment, Recorder, as_batch
 from toolkit.envs.batch import Episode
 from toolkit.models import ActorCritic
 from toolkit.models.acting import Acting
 from toolkit.models.distribution import draw_noise
+from toolkit.parallel import forkserver
 from toolkit.parallel.processes import Children, Link
-from toolkit.seeds import Stream
+from toolkit.parallel.seeds import Stream
 from toolkit.spaces import Arrays
 
 Shared = dict[str, torch.Tensor]

@@ -15,13 +15,13 @@ import torch
 from tensordict import TensorDict
 from torchrl.collectors import Collector, MultiAsyncCollector
 
-from toolkit import forkserver
 from toolkit.collect.positions import Positions
 from toolkit.collect.protocol import Collected, frames_in
 from toolkit.collect.rollout import Assignment, Rollout
 from toolkit.envs import BatchedEnv
 from toolkit.envs.batch import Episode
 from toolkit.models import ActorCritic
+from toolkit.parallel import forkserver
 from toolkit.parallel.processes import Children, Link
 from toolkit.parallel.weights import WeightVersions
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 import numbers
 import os
@@ -11,10 +12,13 @@ import types
 import typing
 from collections.abc import Callable, Mapping
 from decimal import Decimal
+from pathlib import Path
 from typing import Any, Literal
 
 from toolkit.errors import InputError, suggest
 
+Role = Literal["learning", "handling", "incidental", "command"]
+Ignored = Callable[[Any, Any], str | bool | None]
 _COUNT = re.compile(r"([+-]?\d[\d_]*\.?\d*(?:[eE]\+?\d{1,2})?)([kKM]?)")
 _MULTIPLIER = {"": 1, "k": 1_000, "K": 1_000, "M": 1_000_000}
 
@@ -27,11 +31,22 @@ def setting(
     above: float | None = None,
     most: float | None = None,
     changeable: bool = False,
+    role: Role = "learning",
+    code: bool = False,
+    ignored: Ignored | None = None,
 ) -> Any:
-    """A config field with its help text and range. `changeable` ones may differ on resume."""
+    """A config field, with all that the toolkit needs to know about it.
+
+    `changeable` ones may differ on resume. `code` ones may name code, which is not imported unasked.
+    `ignored(config, run)` returns why the setting has no effect in that run, or something false.
+    `role` is for sweeps and comparisons: `learning` settings tell experiments apart, `handling` ones do only
+    where seeds repeat, `incidental` ones never do, and `command` ones are not stored.
+    """
     metadata = {"help": help, "least": least, "above": above, "most": most, "changeable": changeable}
-    if isinstance(default, dict):
-        return dataclasses.field(default_factory=lambda: dict(default), metadata=metadata)
+    facts = {"role": role != "learning" and role, "code": code, "ignored": ignored}
+    metadata |= {name: fact for name, fact in facts.items() if fact}  # the others are inherited
+    if isinstance(default, dict | list):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -45,6 +60,10 @@ class Setting:
     above: float | None = None
     most: float | None = None
     changeable: bool = False
+    role: Role = "learning"
+    code: bool = False
+    ignored: Ignored | None = None
+    group: str = ""
 
     def check(self, value: Any) -> Any:
         """`value` as this setting's type. Text, as flags give it, is parsed."""
@@ -52,7 +71,12 @@ class Setting:
             value = _convert(self.type, value)
         except _Expected as expected:
             raise InputError(f"{flag(self.name)} must be {expected}, not {value!r}.") from None
-        for number in value if isinstance(value, tuple) else [value]:
+        except _Unsupported:
+            raise InputError(
+                f"The setting {self.name} has the type {self.type}, which flags and TOML cannot give. Use "
+                "int, float, bool, str, Path, dict or a Literal; a tuple or list of one; or one | None."
+            ) from None
+        for number in value if isinstance(value, tuple | list) else [value]:
             if isinstance(number, int | float):
                 self._check_range(number)
         return value
@@ -76,11 +100,12 @@ def settings_of(config_class: type) -> dict[str, Setting]:
     hints = typing.get_type_hints(config_class)
     settings = {}
     for field in dataclasses.fields(config_class):
-        declared = (vars(parent).get("__dataclass_fields__", {}) for parent in config_class.__mro__)
-        inherited = (fields[field.name].metadata for fields in declared if field.name in fields)
+        owners = [c for c in config_class.__mro__ if field.name in inspect.get_annotations(c)]
+        declared = (vars(owner).get("__dataclass_fields__", {}).get(field.name) for owner in owners[::-1])
+        metadata = {key: fact for own in declared if own for key, fact in own.metadata.items()}
         default = field.default_factory() if callable(field.default_factory) else field.default
-        metadata: Mapping[str, Any] = next(filter(None, inherited), {})
-        settings[field.name] = Setting(field.name, hints[field.name], default, **metadata)
+        group = vars(owners[-1]).get("_title", "Algorithm")
+        settings[field.name] = Setting(field.name, hints[field.name], default, **metadata, group=group)
     return settings
 
 
@@ -112,6 +137,10 @@ class _Expected(Exception):
     pass
 
 
+class _Unsupported(Exception):
+    pass
+
+
 def _convert(kind: Any, value: Any) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
@@ -124,13 +153,16 @@ def _convert(kind: Any, value: Any) -> Any:
         return _convert(arguments[0], value)
     if origin is Literal:
         # TOML users write `compile = true` for a choice between on and off.
-        value = {True: "on", False: "off"}[value] if isinstance(value, bool) else value
-        if value not in arguments:
-            raise _Expected("one of " + ", ".join(arguments))
-        return value
-    if origin is tuple:
+        value = ("on" if value else "off") if isinstance(value, bool) and "on" in arguments else value
+        choices = {str(choice): choice for choice in arguments}
+        if str(value) not in choices:
+            raise _Expected("one of " + ", ".join(choices))
+        return choices[str(value)]
+    if origin in (tuple, list) and arguments:
         items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_convert(arguments[0], item) for item in items)
+        return origin(_convert(arguments[0], item) for item in items)
+    if (origin or kind) not in _CONVERTERS:
+        raise _Unsupported
     return _CONVERTERS[origin or kind](value)
 
 
@@ -181,4 +213,5 @@ _CONVERTERS: dict[Any, Callable[[Any], Any]] = {
     bool: _to_bool,
     str: _to_str,
     dict: _to_dict,
+    Path: lambda value: Path(_to_str(value)),
 }

@@ -60,20 +60,6 @@ def is_placeholder(value: Any) -> bool:
     return isinstance(value, str) and value.startswith(_OBJECT)
 
 
-def require_trust(stored: Mapping[str, Any], given: Mapping[str, Any], trust_code: bool) -> None:
-    """Refuse to import code that only a stored run names."""
-    for name in ("env", "wrappers", "network", "encoder"):
-        value = stored.get(name)
-        code = [
-            entry for entry in (value if isinstance(value, list | tuple) else [value]) if ":" in str(entry)
-        ]
-        if code and name not in given and not trust_code:
-            raise InputError(
-                f"This run's {name}, {code[0]!r}, is code that would be imported. "
-                f"Name it again with --{name}, or pass --trust-code."
-            )
-
-
 def presets_of(recipe: str) -> dict[str, dict[str, Any]]:
     file = resources.files("toolkit.recipes") / "presets" / f"{recipe}.toml"
     return tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}

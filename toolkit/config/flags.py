@@ -1,18 +1,15 @@
 """A config from command-line flags."""
 
-import dataclasses
+import argparse
 import typing
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NoReturn, TypeVar
 
-import tyro
-from tyro.constructors import PrimitiveConstructorSpec
-
-from toolkit.config.base import RunConfig
+from toolkit.config.base import BaseConfig
 from toolkit.config.fields import Setting, flag, settings_of
 from toolkit.errors import InputError, suggest
 
-ConfigT = TypeVar("ConfigT", bound=RunConfig)
+ConfigT = TypeVar("ConfigT", bound=BaseConfig)
 FILE = Setting("config", str | None, None, "A TOML file of settings. Flags win over it.")
 
 
@@ -24,43 +21,64 @@ def parse_flags(config_class: type[ConfigT], arguments: Sequence[str], program: 
 
 def given_flags(settings: Sequence[Setting], arguments: Sequence[str], program: str) -> dict[str, Any]:
     """Only the flags that were typed, still as text: `Setting.check` parses every source alike."""
-    names = {flag(s.name): s.name for s in settings}
-    names |= {flag(f"no_{s.name}"): s.name for s in settings if s.type is bool}
-    typed = [word.split("=")[0].replace("_", "-") for word in arguments if word.startswith("--")]
-    for word in typed:
-        if word not in names and word != "--help":
-            raise InputError(f"There is no flag {word}.{suggest(word, names)} See `{program} --help`.")
-    fields = [(s.name, _annotation(s), dataclasses.field(default_factory=_default(s))) for s in settings]
-    schema = dataclasses.make_dataclass("Flags", fields)
-    parsed: Any = tyro.cli(schema, args=arguments, prog=program, description="")
-    return {names[word]: getattr(parsed, names[word]) for word in typed}
+    parser = _Parser(program, f"{program} [FLAGS]", allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    groups: dict[str, Any] = {"": parser}
+    for setting in sorted(settings, key=lambda setting: setting.group != "Algorithm"):
+        if setting.group not in groups:
+            groups[setting.group] = parser.add_argument_group(setting.group)
+        text = f"{setting.help} (default: {shown_default(setting)})".replace("%", "%%")
+        groups[setting.group].add_argument(flag(setting.name), help=text, **_form(setting))
+    return vars(parser.parse_args(list(_normalized(settings, arguments, program))))
 
 
-def _default(setting: Setting) -> Any:
-    return lambda: setting.default
+def shown_default(setting: Setting) -> str:
+    value = setting.default
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, tuple | list):
+        value = " ".join(map(str, value))
+    return "none" if value in (None, "", {}) else str(value)
 
 
-def _annotation(setting: Setting) -> Any:
-    described = tyro.conf.arg(help=setting.help.replace("%", "%%"))
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def _normalized(settings: Sequence[Setting], arguments: Sequence[str], program: str) -> Iterator[str]:
+    """With dashes in every flag, and in the form in which argparse takes values such as -1e3."""
+    known = {flag(s.name): s for s in settings}
+    known |= {flag(f"no_{s.name}"): s for s in settings if s.type is bool}
+    words = list(arguments)
+    while words:
+        name, equals, value = (word := words.pop(0)).partition("=")
+        if not word.startswith("--") or word == "--help":
+            yield word
+        elif (name := name.replace("_", "-")) not in known:
+            raise InputError(f"There is no flag {name}.{suggest(name, known)} See `{program} --help`.")
+        elif _takes_many(known[name].type):
+            yield from [name, value] if equals else [name]
+        elif not equals and known[name].type is not bool and words and not words[0].startswith("--"):
+            yield f"{name}={words.pop(0)}"
+        else:
+            yield name + equals + value
+
+
+def _takes_many(kind: Any) -> bool:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    return _takes_many(arguments[0]) if type(None) in arguments else (origin or kind) in (tuple, list, dict)
+
+
+def _form(setting: Setting) -> dict[str, Any]:
     if setting.type is bool:
-        return Annotated[bool, described]
-    many = typing.get_origin(setting.type) in (tuple, dict)
-    as_text: Any = PrimitiveConstructorSpec(
-        nargs="*" if many else 1,
-        metavar=_metavar(setting.type),
-        instance_from_str=lambda words: list(words) if many else words[0],
-        is_instance=lambda _: True,
-        str_from_instance=lambda value: [str(item) for item in value] if many else [str(value)],
-    )
-    return Annotated[object, as_text, described]
+        return {"action": argparse.BooleanOptionalAction}
+    return {"metavar": _metavar(setting.type), "nargs": "*" if _takes_many(setting.type) else None}
 
 
 def _metavar(kind: Any) -> str:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is Literal:
-        return "|".join(arguments)
-    if origin is dict:
-        return "KEY=VALUE ..."
-    if arguments:
-        return _metavar(arguments[0]) + (" ..." if origin is tuple else "")
-    return {int: "N", float: "X", str: "TEXT"}[kind]
+        return "|".join(map(str, arguments))
+    if (origin or kind) is dict:
+        return "KEY=VALUE"
+    return _metavar(arguments[0]) if arguments else {int: "N", float: "X"}.get(kind, "TEXT")

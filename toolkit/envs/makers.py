@@ -10,9 +10,9 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase
 
+from toolkit.config.user_code import callables_in, import_callable, import_module
 from toolkit.envs.from_torchrl import VectorFromTorchRL
 from toolkit.errors import InputError, missing_extra, suggest
-from toolkit.user_code import callables_in, import_callable, import_module
 
 _EXTRAS = ("box2d", "mujoco")
 

@@ -8,9 +8,9 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase
 
-from toolkit.config import RunConfig
 from toolkit.config.fields import settings_of
 from toolkit.config.files import is_placeholder
+from toolkit.config.groups import EnvSettings, NavigationSettings
 from toolkit.envs.from_torchrl import FromTorchRL
 from toolkit.envs.makers import find_maker
 from toolkit.envs.masks import mask_reader
@@ -20,17 +20,6 @@ from toolkit.envs.single import SingleEnv
 from toolkit.envs.wrappers import Wrapper, resolve_wrappers
 from toolkit.errors import InputError, missing_extra
 from toolkit.spaces import Spaces
-
-_OPTIONS = (
-    "reset_kwargs",
-    "actions",
-    "ignore_keys",
-    "wrappers",
-    "frame_stack",
-    "atari",
-    "vectorized",
-    "env_backend",
-)
 
 
 class EnvSource:
@@ -61,7 +50,7 @@ class EnvSource:
         self._evaluates = self.is_pooled = False  # the trial env is Gymnasium's
         kwargs = dict(kwargs or {})
         _require_stored([("env", env), *kwargs.items(), *self._reset_kwargs.items()], wrappers)
-        settings_of(RunConfig)["env_backend"].check(env_backend)
+        settings_of(EnvSettings)["env_backend"].check(env_backend)
         self._maker = find_maker(env, kwargs)
         self._wrappers, spec = resolve_wrappers(wrappers, frame_stack, atari), self._maker.spec
         if atari and spec and "frameskip" in spec.kwargs:
@@ -90,11 +79,9 @@ class EnvSource:
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "EnvSource":
         """The env that a config's values describe."""
-        navigation = {name: settings[name] for name in ("scenes", "targets") if settings[name]}
-        options = {name: settings[name] for name in _OPTIONS if name in settings}
-        return cls(
-            settings["env"], settings["env_kwargs"] | navigation, settings["max_episode_steps"], **options
-        )
+        navigation = {name: settings[name] for name in settings_of(NavigationSettings) if settings.get(name)}
+        options = {name: settings[name] for name in settings_of(EnvSettings) if name in settings}
+        return cls(kwargs=options.pop("env_kwargs") | navigation, **options)
 
     def for_evaluation(self, max_episode_steps: int | None = None) -> "EnvSource":
         """A source whose envs are told, if they have `use_for_evaluation`, that they are evaluating."""

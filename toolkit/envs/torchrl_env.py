@@ -10,7 +10,7 @@ from torchrl.envs import EnvBase
 
 from toolkit.envs.batch import EnvBatch
 from toolkit.envs.source import EnvSource
-from toolkit.seeds import Stream, derive_seed
+from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.spaces import Arrays
 
 

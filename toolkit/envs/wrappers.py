@@ -10,8 +10,8 @@ from typing import Any
 
 import gymnasium
 
+from toolkit.config.user_code import import_callable
 from toolkit.errors import InputError, missing_extra, suggest
-from toolkit.user_code import import_callable
 
 Wrapper = Callable[[gymnasium.Env], gymnasium.Env]
 

@@ -13,12 +13,12 @@ import torch
 
 from toolkit.errors import InputError, require_extra
 from toolkit.experiments.outputs import draft_of, output_file
+from toolkit.experiments.tables import aligned
 from toolkit.models.acting import Acting
 from toolkit.models.deployed import Deployed, action_name
 from toolkit.run.folder import open_checkpoint
 from toolkit.run.stored import stored_model
 from toolkit.spaces import MASK, Arrays, Leaf
-from toolkit.tables import aligned
 
 _BATCH_SIZES, _STEPS, _TOLERANCE = (1, 2, 29), 4, 1e-4
 Runner = Callable[[Arrays], Arrays]

@@ -22,11 +22,11 @@ from toolkit.experiments.outputs import draft_of, output_file
 from toolkit.models import ActorCritic
 from toolkit.models.acting import Acting
 from toolkit.models.distribution import draw_noise
+from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.run.evaluation import STEP_LIMIT
 from toolkit.run.folder import open_checkpoint
 from toolkit.run.hardware import torch_threads
 from toolkit.run.stored import open_to_play
-from toolkit.seeds import Stream, derive_seed
 
 _SHORTEST_SIDE, _MOST_GIF_FRAMES, _MOST_GIF_FPS, _SHOWN_STEPS = 256, 3_000, 50, 60
 

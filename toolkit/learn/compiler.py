@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.cache import cache_folder, keep_newest
+from toolkit.config.cache import cache_folder, keep_newest
 from toolkit.errors import InputError
-from toolkit.gpu import TensorFunction
+from toolkit.graphs.gpu import TensorFunction
 
 _LIBRARIES_KEPT = 100
 _CPU_OPTIONS = {

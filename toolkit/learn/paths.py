@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from toolkit.errors import notice
-from toolkit.gpu import CudaGraph, TensorFunction
+from toolkit.graphs.gpu import CudaGraph, TensorFunction
 from toolkit.learn.compiler import NotCompiled, compile_function
 
 _MOST_SHAPES = 2  # whole minibatches, and the rest

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import torch
 
-from toolkit.gpu import CudaGraph, GpuOptions, upload
+from toolkit.graphs.gpu import CudaGraph, GpuOptions, upload
 from toolkit.models.actor_critic import ActorCritic
 from toolkit.models.distribution import choose
 from toolkit.models.numpy_actor import NumpyActor

@@ -8,10 +8,10 @@ from gymnasium import spaces as gym_spaces
 from torch import Tensor, nn
 
 from toolkit.config.files import is_placeholder
+from toolkit.config.user_code import import_callable
 from toolkit.errors import InputError
 from toolkit.models.architecture import Architecture
 from toolkit.spaces import Leaf, Spaces
-from toolkit.user_code import import_callable
 
 
 class _UserModule(nn.Module):

@@ -1,4 +1,4 @@
-"""Starting, watching and reaping processes, and sums across learner processes."""
+"""Starting, seeding, watching and reaping processes, and sums across learner processes."""
 
 from toolkit.parallel.ranks import Ranks
 

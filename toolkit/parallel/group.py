@@ -13,8 +13,8 @@ import cloudpickle
 import torch
 from torch import distributed
 
-from toolkit import forkserver
 from toolkit.errors import InputError
+from toolkit.parallel import forkserver
 from toolkit.parallel.processes import Children, Link
 from toolkit.parallel.ranks import Ranks
 

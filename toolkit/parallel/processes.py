@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from toolkit.forkserver import CONTEXT, launching
+from toolkit.parallel.forkserver import CONTEXT, launching
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 

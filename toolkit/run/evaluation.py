@@ -15,8 +15,8 @@ from toolkit.errors import notice
 from toolkit.models import ActorCritic
 from toolkit.models.acting import Acting
 from toolkit.models.distribution import draw_noise
+from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.run.checkpoint import replacing
-from toolkit.seeds import Stream, derive_seed
 
 STEP_LIMIT = 30_000
 _ENVS_AT_ONCE = 16

@@ -11,7 +11,6 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from toolkit import forkserver
 from toolkit.collect import Collected, WorkerConfig
 from toolkit.collect.choice import make_workers
 from toolkit.collect.protocol import frames_in
@@ -20,7 +19,7 @@ from toolkit.envs import EnvSource
 from toolkit.envs.batch import Episode
 from toolkit.learn import Learner
 from toolkit.models import ActorCritic
-from toolkit.parallel import Ranks
+from toolkit.parallel import Ranks, forkserver
 from toolkit.parallel.processes import Link
 from toolkit.run.metrics import Metrics
 

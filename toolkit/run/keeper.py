@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from toolkit.config import RunConfig
+from toolkit.config.base import BaseConfig
 from toolkit.envs import EnvSource
 from toolkit.errors import notice
 from toolkit.parallel.watchdog import watchdog
@@ -27,7 +27,7 @@ _SECONDS_BETWEEN_COPIES = 1.0
 
 class Keeper:
     def __init__(
-        self, config: RunConfig, folder: RunFolder, state: RunState, env: EnvSource, signals: Signals
+        self, config: BaseConfig, folder: RunFolder, state: RunState, env: EnvSource, signals: Signals
     ) -> None:
         self._config, self._folder, self._state, self._signals = config, folder, state, signals
         self._env = env.for_evaluation(config.eval_max_episode_steps)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from toolkit.cache import cache_folder
+from toolkit.config.cache import cache_folder
 from toolkit.errors import notice, require_extra
 from toolkit.run.folder import RunFolder
 from toolkit.run.metrics import Row, read_rows

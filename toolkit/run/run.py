@@ -13,13 +13,15 @@ import torch
 from tensordict import TensorDict
 
 from toolkit.collect import Collected, Collector
-from toolkit.config import RunConfig
+from toolkit.config.base import BaseConfig, asked_ranks, without_effect
+from toolkit.config.fields import settings_of
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice
-from toolkit.gpu import upload
+from toolkit.graphs.gpu import upload
 from toolkit.models import ActorCritic
 from toolkit.parallel.group import Group
 from toolkit.parallel.processes import WorkerFailed
+from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.run.checkpoint import Checkpoint
 from toolkit.run.folder import RunFolder
 from toolkit.run.hardware import pick_device, require_memory, torch_threads
@@ -29,7 +31,6 @@ from toolkit.run.signals import Signals
 from toolkit.run.state import RunState
 from toolkit.run.stored import require_fit
 from toolkit.run.warm_start import warm_start
-from toolkit.seeds import Stream, derive_seed
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,12 @@ class Run:
 
     result: Result
 
-    def __init__(self, config: RunConfig, train: Callable[[Any], Any] | None = None) -> None:
+    def __init__(self, config: BaseConfig, train: Callable[[Any], Any] | None = None) -> None:
         self._config, self._train = config, train
         require_logger(config.logger)
         self._group = Group(_rank_count(config), config.env_timeout)
         self.ranks = self._group.ranks
-        if self.ranks.size > 1 and not hasattr(config, "ranks"):
+        if self.ranks.size > 1 and "ranks" not in settings_of(type(config)):
             raise InputError(f"{config.recipe} has one learner, so it cannot run under torchrun.")
         self.device = self._group.own_device(pick_device(config.device), config.device)
         self.env = EnvSource.from_settings(vars(config))
@@ -190,6 +191,8 @@ class Run:
         if checkpoint:
             self._state.resume_from(checkpoint)
             require_fit(self.env, checkpoint)
+        for sentence in without_effect(config, self, checkpoint["config"] if checkpoint else None):
+            notice(f"warning: {sentence}")
         return checkpoint
 
     def _collect(self, collector: Collector) -> Collected:
@@ -257,12 +260,12 @@ class Run:
             raise cause from None
 
 
-def _train_as_other_rank(train: Callable[[Any], Any], env: EnvSource, config: RunConfig) -> None:
+def _train_as_other_rank(train: Callable[[Any], Any], env: EnvSource, config: BaseConfig) -> None:
     env.register_here()
     train(config)
 
 
-def _rank_count(config: RunConfig) -> int:
+def _rank_count(config: BaseConfig) -> int:
     """`ranks = None` means one for each GPU, if the device is left open."""
     cards = torch.cuda.device_count() if config.device in ("auto", "cuda") else 0
-    return getattr(config, "ranks", 1) or max(1, cards)
+    return asked_ranks(config) or max(1, cards)

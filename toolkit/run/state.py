@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from toolkit.collect.positions import Positions
-from toolkit.config import RunConfig
-from toolkit.config.base import stored_settings
+from toolkit.config.base import BaseConfig, stored_settings
 from toolkit.config.fields import flag, settings_of
 from toolkit.errors import InputError
 from toolkit.models import ActorCritic
@@ -29,7 +28,7 @@ class Counters:
 class RunState:
     model: ActorCritic
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: BaseConfig) -> None:
         self._config = config
         self._clock_zero = time.perf_counter()
         self.metrics = Metrics()

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from toolkit.config import RunConfig
+from toolkit.config.base import require_trust
 from toolkit.config.fields import Setting, check_all
-from toolkit.config.files import from_stored, layered, require_trust
+from toolkit.config.files import from_stored, layered
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError
 from toolkit.models import ActorCritic, Policy

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.cache import cache_folder
+from toolkit.config.cache import cache_folder
 from toolkit.envs.tasks.scenes import open_hdf5
 from toolkit.errors import InputError
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.cache import cache_folder
+from toolkit.config.cache import cache_folder
 from toolkit.errors import InputError, missing_extra
 
 HISTORY = 4

@@ -12,8 +12,8 @@ from toolkit.experiments.comparing.figures import Line, draw_comparison
 from toolkit.experiments.comparing.report import report_page
 from toolkit.experiments.comparing.runs import StoredRun, find_runs, grouped, repeats_a_seed
 from toolkit.experiments.outputs import draft_of
+from toolkit.experiments.tables import aligned, as_csv, printable
 from toolkit.run.folder import RunFolder
-from toolkit.tables import aligned, as_csv, printable
 
 _ENOUGH_SEEDS = 5
 _AXES = ("frames", "wall_s")

@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from toolkit.experiments.comparing.estimates import Point
-from toolkit.tables import printable
+from toolkit.experiments.tables import printable
 
 # Okabe and Ito's colours, which stay apart under colour blindness. Markers keep them apart in grey.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]

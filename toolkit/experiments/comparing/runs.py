@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from toolkit.collect import CollectorConfig
 from toolkit.config import RunConfig
 from toolkit.config.fields import settings_of
 from toolkit.config.files import from_stored, read_toml, to_stored
@@ -16,9 +17,9 @@ from toolkit.errors import InputError
 from toolkit.run.folder import RunFolder
 from toolkit.run.metrics import Row, read_rows
 
-INCIDENTAL = {"seed", "preset", "logger", "env_timeout", "worker_restarts"}
-_HANDLING = {"device", "threads", "pin_cpus", "pin_memory", "cuda_graphs", "compile"}
-_HANDLING |= {"eval_every", "save_every", "log_every"}
+_ROLES = {name: setting.role for name, setting in settings_of(CollectorConfig).items()}
+INCIDENTAL = {name for name, role in _ROLES.items() if role == "incidental"}
+_HANDLING = {name for name, role in _ROLES.items() if role == "handling"}
 
 
 def handling_of(settings: dict[str, Any]) -> set[str]:

@@ -12,17 +12,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from toolkit import forkserver
-from toolkit.config import RunConfig
+from toolkit.config.base import BaseConfig
 from toolkit.config.fields import Setting, check_all
 from toolkit.config.files import layered, to_stored
+from toolkit.config.user_code import import_module
 from toolkit.errors import InputError, notice, require_extra
 from toolkit.experiments.comparing.runs import shown
 from toolkit.experiments.sweeping.pool import placements, run_trials
 from toolkit.experiments.sweeping.trial import Trial
+from toolkit.experiments.tables import aligned
+from toolkit.parallel import forkserver
 from toolkit.run.folder import RunFolder
-from toolkit.tables import aligned
-from toolkit.user_code import import_module
 
 _SET_BY_THE_SWEEP = {"seed": "Use --seeds.", "resume": "It always resumes.", "out": "It names the runs."}
 
@@ -153,7 +153,7 @@ class _Plan:
                 settings, check_all(self._recipe.Config, {name: {inner: value} if inner else value})
             )
         make = self._recipe.Config
-        config: RunConfig = make.from_file(self._file, **settings) if self._file else make(**settings)
+        config: BaseConfig = make.from_file(self._file, **settings) if self._file else make(**settings)
         return Trial(self._recipe.train, config, path)
 
 

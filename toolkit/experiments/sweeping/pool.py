@@ -6,20 +6,20 @@ from typing import Any
 
 import torch
 
-from toolkit.collect import CollectorConfig, WorkerConfig
-from toolkit.config import RunConfig
+from toolkit.config.base import BaseConfig, asked_ranks
+from toolkit.config.groups import CollectorSettings, WorkerSettings
 from toolkit.errors import notice
 from toolkit.experiments.sweeping.trial import Trial
+from toolkit.experiments.tables import printable
 from toolkit.parallel.processes import usable_cpus
 from toolkit.run.progress import Progress
 from toolkit.run.signals import Signals, Stopped
-from toolkit.tables import printable
 
 
-def placements(configs: Sequence[RunConfig], jobs: int | None, trials: int) -> list[dict[str, Any]]:
+def placements(configs: Sequence[BaseConfig], jobs: int | None, trials: int) -> list[dict[str, Any]]:
     """For each trial that runs at once, the settings that keep it to its share of the machine."""
     cores = usable_cpus()
-    ranks = max(getattr(config, "ranks", 1) or 1 for config in configs)
+    ranks = max(asked_ranks(config) or 1 for config in configs)
     busy = ranks * max(max(config.threads, _fixed_workers(config, cores)) for config in configs)
     takes_cards = all(config.device in ("auto", "cuda") for config in configs)
     card_groups = torch.cuda.device_count() // ranks if takes_cards else 0
@@ -28,16 +28,21 @@ def placements(configs: Sequence[RunConfig], jobs: int | None, trials: int) -> l
     for index, slot in enumerate(slots):
         if card_groups:
             slot["device"] = f"cuda:{index % card_groups * ranks}"
-        if all(isinstance(config, CollectorConfig) and config.workers is None for config in configs):
+        if all(_leaves_workers_open(config) for config in configs):
             slot["workers"] = max(1, min(cores // (count * ranks), *(config.envs for config in configs)))
     return slots
 
 
-def _fixed_workers(config: RunConfig, cores: int) -> int:
+def _leaves_workers_open(config: BaseConfig) -> bool:
+    has_workers = isinstance(config, CollectorSettings) and config.collector not in ("inline", "device")
+    return has_workers and vars(config)["workers"] is None
+
+
+def _fixed_workers(config: BaseConfig, cores: int) -> int:
     """A collector's batches do not depend on its workers, so it can make do with one. A3C's updates do."""
-    if not isinstance(config, WorkerConfig):
+    if not isinstance(config, WorkerSettings):
         return 1
-    return config.workers or (1 if isinstance(config, CollectorConfig) else min(cores, config.envs))
+    return config.workers or (1 if isinstance(config, CollectorSettings) else min(cores, config.envs))
 
 
 def run_trials(

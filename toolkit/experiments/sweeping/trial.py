@@ -14,13 +14,12 @@ from typing import Any
 
 import cloudpickle
 
-from toolkit import forkserver
-from toolkit.config import RunConfig
-from toolkit.config.base import stored_settings
+from toolkit.config.base import BaseConfig, stored_settings
 from toolkit.config.fields import flag, settings_of
 from toolkit.config.files import read_toml, to_stored
 from toolkit.errors import InputError, exit_status, notice
-from toolkit.experiments.comparing.runs import INCIDENTAL, handling_of
+from toolkit.experiments.comparing.runs import handling_of
+from toolkit.parallel import forkserver
 from toolkit.run.folder import RunFolder
 from toolkit.run.metrics import Row, parse_rows
 
@@ -28,7 +27,7 @@ from toolkit.run.metrics import Row, parse_rows
 class Trial:
     """`status` is `waiting`, `running`, `finished`, `pruned` or `failed`."""
 
-    def __init__(self, train: Callable[[Any], Any], config: RunConfig, path: Path) -> None:
+    def __init__(self, train: Callable[[Any], Any], config: BaseConfig, path: Path) -> None:
         self.config, self.path, self._train = config, path, train
         self._folder, self._log = RunFolder(path), path.with_name(f"{path.name}.log")
         self.rows: list[Row] = []
@@ -100,12 +99,14 @@ class Trial:
         advice = "Repeat the sweep's first command, or choose another --out."
         if recipe != self.config.recipe:
             raise InputError(f"{self.path} was made by {recipe}, not {self.config.recipe}. {advice}")
+        declared = settings_of(type(self.config))
         for name, wanted in stored_settings(self.config).items():
-            before = stored.get(name, to_stored(settings_of(type(self.config))[name].default))
+            before = stored.get(name, to_stored(declared[name].default))
             rebudgets = name == "frames" and wanted != before and wanted >= min(before, spent)
-            if before != wanted and not (rebudgets or name in INCIDENTAL or name in handling_of(stored)):
+            matters = declared[name].role == "learning" and name not in handling_of(stored)
+            if before != wanted and matters and not rebudgets:
                 raise InputError(f"{self.path} was run with {flag(name)} {before}, not {wanted}. {advice}")
-            if rebudgets and "linear" in (stored.get("lr_schedule"), stored.get("clip_schedule")):
+            if rebudgets and any(key.endswith("_schedule") and stored[key] == "linear" for key in stored):
                 notice(f"warning: other --frames move the schedule of {self.path} in mid-run.")
 
 

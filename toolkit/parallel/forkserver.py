@@ -12,7 +12,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 
 def start() -> None:
     """Have the server import torch and TorchRL, once for all workers, while this process goes on."""
-    CONTEXT.set_forkserver_preload(["toolkit.preload"])
+    CONTEXT.set_forkserver_preload(["toolkit.parallel.preload"])
     forkserver.ensure_running()
 
 

@@ -1,0 +1,1 @@
+"""Turning Python functions of tensors into graphs, for acting and for updates."""
