@@ -4,12 +4,14 @@ Each leaf of an observation is one named array. An action is one row: the index 
 then every continuous value. A mask is one row with an entry for each option of each choice.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from toolkit.errors import InputError, suggest
@@ -42,6 +44,7 @@ class Spaces:
     """An env's observation and action spaces, with their layout as tensors.
 
     Keys are paths in the observation, such as `state/position`. `masked` says that the env gives masks.
+    `own_keys` says that it is a TorchRL env, whose keys a TorchRL policy should find as they are.
     """
 
     def __init__(
@@ -50,7 +53,9 @@ class Spaces:
         action_space: spaces.Space,
         ignore_keys: Sequence[str] = (),
         masked: bool = False,
+        own_keys: bool = False,
     ) -> None:
+        self._own_keys = own_keys
         self.observation_space, self.action_space = observation_space, action_space
         self._ignore_keys = list(ignore_keys)
         found = list(_leaves(observation_space))
@@ -70,6 +75,49 @@ class Spaces:
         self.action_dtype = np.dtype(np.float32 if self.continuous else np.int64)
         self.output_width = sum(self.choices) + self.continuous
         self._first_options = np.cumsum([0, *self.choices[:-1]])
+
+    @property
+    def keys(self) -> list[Any]:
+        """Where a `TensorDictAgent`'s policy and batches have each part of an observation.
+
+        That is `"observation"`, or for a Dict or Tuple `("observation", "position")` and so on.
+        """
+        paths = [(*["observation"] * (not self._own_keys), *map(str, leaf.path)) for leaf in self.leaves]
+        return [path if len(path) > 1 else path[0] for path in paths]
+
+    @property
+    def width(self) -> int:
+        """How many numbers an observation has."""
+        return sum(math.prod(leaf.shape) for leaf in self.leaves)
+
+    @functools.cached_property
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest value of each continuous action."""
+        boxes = [part for _, part in self.action_parts if isinstance(part, spaces.Box)]
+        low, high = ([v for box in boxes for v in getattr(box, side).flat] for side in ("low", "high"))
+        return np.array(low, np.float32), np.array(high, np.float32)
+
+    @property
+    def bounds(self) -> dict[str, torch.Tensor]:
+        """`low` and `high` of the continuous actions, as one row each, for a `TanhNormal` or the like."""
+        low, high = self.limits
+        if self.choices or not (np.isfinite([low, high]).all() and (low < high).all()):
+            raise InputError(
+                f"This recipe needs continuous actions between finite bounds, and the env has "
+                f"{self.action_space}. ppo takes any actions."
+            )
+        return {"low": torch.tensor(low), "high": torch.tensor(high)}
+
+    @property
+    def action_spec(self) -> Any:
+        """TorchRL's spec of an action: an index, a row of indices, or a row of continuous values."""
+        from torchrl import data
+
+        if self.choices and self.continuous:
+            raise InputError(f"No one spec covers both choices and values, as in {self.action_space}.")
+        if self.continuous:
+            return data.Bounded(*map(torch.tensor, self.limits), (self.continuous,))
+        return data.MultiCategorical(self.choices) if self.choices[1:] else data.Categorical(self.choices[0])
 
     @property
     def frame_bytes(self) -> int:
@@ -138,12 +186,16 @@ class Spaces:
     def describe(self) -> dict[str, Any]:
         """Plain data from which `from_description` rebuilds these spaces with no env."""
         both = {"observation": _describe(self.observation_space), "action": _describe(self.action_space)}
-        return both | {"ignore_keys": self._ignore_keys, "masked": self.masked}
+        return both | {"ignore_keys": self._ignore_keys, "masked": self.masked, "own_keys": self._own_keys}
 
     @classmethod
     def from_description(cls, data: dict[str, Any]) -> "Spaces":
         return cls(
-            _rebuild(data["observation"]), _rebuild(data["action"]), data["ignore_keys"], data["masked"]
+            _rebuild(data["observation"]),
+            _rebuild(data["action"]),
+            data["ignore_keys"],
+            data["masked"],
+            data.get("own_keys", False),
         )
 
     def fits(self, other: "Spaces", unread: tuple[str, ...] = ()) -> bool:

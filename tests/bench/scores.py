@@ -26,6 +26,7 @@ CASES = {
     "ppo-mujoco-hopper": ("ppo --env Hopper-v5", 2400),
     "ppo-mujoco-walker2d": ("ppo --env Walker2d-v5", 3500),
     "ppo-mujoco-halfcheetah": ("ppo --env HalfCheetah-v5", 5800),
+    "sac-pendulum": ("sac", -200),
     "threaded-catch": ("threaded_ac", 0.8),
     "threaded-adagrad": ("threaded_ac --preset catch-adagrad", 0.8),
     "threaded-cartpole": ("threaded_ac --env CartPole-v1", 475),

@@ -1,5 +1,7 @@
 import dataclasses
 import importlib
+from pathlib import Path
+from typing import Literal
 
 import pytest
 import tomli_w
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 
 from toolkit import InputError
 from toolkit.cli.recipes import recipe_sources
+from toolkit.config import Env, setting
 from toolkit.config.base import stored_settings
 from toolkit.config.files import presets_of
 from toolkit.config.flags import parse_flags
@@ -124,3 +127,31 @@ def test_any_config_survives_toml_and_flags(tmp_path_factory, settings):
         values = [] if isinstance(value, bool) else value if isinstance(value, list) else [value]
         flags += [f"--{'no_' * (value is False)}{name}".replace("_", "-"), *map(str, values)]
     assert Config.from_file(file) == parse_flags(Config, flags, "ppo") == config
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Own(Config):
+    env: Env = setting("CartPole-v1", "Its own help.", changeable=True)
+    data: Path | None = setting(None, "A folder.")
+    sizes: list[int] = setting([1], "Some sizes.", least=1)
+    order: Literal[1, 2] = 1
+    tags: set[str] | None = None
+
+
+def test_a_path_a_list_and_a_choice_of_numbers_are_settings(tmp_path):
+    config = parse_flags(
+        Own, ["--data", "a/b", "--sizes", "2", "1k", "--order", "2", "--preset", "none"], "own"
+    )
+    assert (config.data, config.sizes, config.order) == (Path("a/b"), [2, 1000], 2)
+    (tmp_path / "c.toml").write_text(tomli_w.dumps(stored_settings(config)))
+    assert Own.from_file(tmp_path / "c.toml") == config
+    with pytest.raises(InputError, match="--sizes must be at least 1"):
+        Own(sizes=[0])
+    with pytest.raises(InputError, match=r"tags has the type set.*Use int, float"):
+        Own(tags={"a"})
+
+
+def test_a_setting_that_is_declared_again_still_names_code(tmp_path):
+    (tmp_path / "config.toml").write_text('env = "some.module:make"')
+    with pytest.raises(InputError, match="--trust-code"):
+        Own(out=tmp_path, resume=True)

@@ -76,8 +76,9 @@ def test_bad_input_is_refused_before_any_run(cli, tmp_path, flags, message):
 def test_trials_share_the_cores_and_the_cards(monkeypatch):
     monkeypatch.setattr(pool, "usable_cpus", lambda: 8)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    assert pool.placements([small_config()], None, 20) == [{"workers": 1}] * 8
-    assert pool.placements([small_config()], None, 2) == [{"workers": 4}] * 2
+    assert pool.placements([small_config()], None, 20) == [{}] * 8
+    assert pool.placements([small_config(collector="async")], None, 20) == [{"workers": 1}] * 8
+    assert pool.placements([small_config(collector="async")], None, 2) == [{"workers": 4}] * 2
     assert pool.placements([small_config(workers=4)], None, 20) == [{}] * 2
     assert pool.placements([a3c.Config()], None, 20) == [{}]
     slots = pool.placements([small_config(device="auto", ranks=2)], 3, 20)

@@ -9,8 +9,9 @@ from tests.learn.test_learner import prepare, scheduled_updates
 from tests.tiny_envs import Match, Recall
 from toolkit.config.cache import keep_newest
 from toolkit.graphs.gpu import upload
-from toolkit.learn import batch_buffer, compiler, passes, paths
-from toolkit.learn.optimizer import FlatOptimizer
+from toolkit.graphs.tracing import trace
+from toolkit.learn import batch_buffer, compiler, passes
+from toolkit.learn.flat_optimizer import FlatOptimizer
 from toolkit.models import cores
 from toolkit.recipes import ppo
 
@@ -44,7 +45,7 @@ def test_a_compiled_recurrent_update_equals_the_eager_one(tmp_path, device):
 def test_a_library_is_reused_only_for_the_same_graph_constants_and_shapes():
     def fingerprint(scale=2.0, constant=1.0, size=3):
         example = [torch.ones(size)]
-        graph = compiler._trace(lambda x: [x * scale + torch.tensor([constant])], example)
+        graph = trace(lambda x: [x * scale + torch.tensor([constant])], example).graph
         return compiler._fingerprint(graph, example)
 
     assert fingerprint() == fingerprint()
@@ -86,7 +87,9 @@ def test_graphed_updates_equal_eager_ones_with_schedules_running(mode):
 def test_an_epoch_never_waits_for_the_card(monkeypatch):
     _, _, learner, batch = prepare("cuda", cuda_graphs=True)
     learner.step(batch, 8)
-    monkeypatch.setattr(learner, "_named", lambda metrics: metrics)  # the one read, after the epoch
+    monkeypatch.setattr(
+        learner._stepping, "_metrics", lambda outcomes: outcomes[-1].tensors[0]
+    )  # the one read, after the epoch
     torch.cuda.set_sync_debug_mode("error")
     try:
         assert learner.step(batch, 8).is_cuda
@@ -102,19 +105,9 @@ def test_a_pinned_upload_keeps_values_and_uint8():
     torch.testing.assert_close(moved.cpu(), batch["next", "image"])
 
 
-def test_batches_that_keep_changing_shape_go_back_to_eager(monkeypatch, capsys):
-    monkeypatch.setattr(paths, "compile_function", lambda function, example: function)
-    run = paths.Paths(lambda job, tracing, data: [tracing], compiles=True, captures=False, core_layers=0)
-    traced = [run(paths.Job("step"), [], [torch.ones(size)])[0] for size in (8, 3, 8, 5, 8)]
-    assert (traced, run.compiled) == ([True, True, True, False, False], False)
-    assert capsys.readouterr().err.count("keep changing shape") == 1
-
-
-def test_a_core_that_is_too_long_to_unroll_stays_eager(capsys):
-    run = paths.Paths(lambda job, tracing, data: [tracing], compiles=True, captures=True, core_layers=2)
-    assert run(paths.Job("step", dimensions=2), [], [torch.ones(4, 17)]) == [False]
-    assert "unroll to over 32" in capsys.readouterr().err
-    assert not run.captures
+def test_a_core_that_is_too_long_to_unroll_stays_eager(tmp_path, capsys):
+    ppo.train(small_config(core="gru", core_layers=2, steps=17, sequence=17, compile="on", out=tmp_path))
+    assert capsys.readouterr().err.count("unroll to over 32") == 1
 
 
 def test_the_cache_keeps_the_libraries_that_were_used_last(tmp_path):

@@ -1,4 +1,5 @@
 import copy
+import time
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 from tests.helpers import collect, small_config
-from toolkit.learn import Learner, add_values
+from toolkit.learn import Learner, Update, add_values
 
 TORCH_OPTIMIZERS = {
     "adam": lambda weights: torch.optim.Adam(weights, eps=1e-5),
@@ -126,12 +127,17 @@ class Counting(torch.nn.Module):
         return values / self.calls
 
 
+class Clock(torch.nn.Module):
+    def forward(self, values):
+        return values * (time.time_ns() % 1009)
+
+
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
         (Branching(), "cannot be traced"),
-        (Counting(), "Python values that change"),
-        pytest.param(torch.nn.Dropout(0.5), "other results when traced", marks=pytest.mark.slow),
+        (Counting(), "critic.1.calls changes"),
+        pytest.param(Clock(), "other results when traced", marks=pytest.mark.slow),
         (torch.nn.Identity(), "no C++ compiler"),
     ],
 )
@@ -161,9 +167,12 @@ def test_auto_compiles_only_long_runs(updates, tries, monkeypatch, capsys):
 @pytest.mark.parametrize("optimizer", TORCH_OPTIMIZERS)
 def test_no_tensor_is_left_on_the_cpu(env, optimizer, monkeypatch):
     """The meta device, like CUDA, refuses to mix with CPU tensors. It has no values, so none are read."""
-    monkeypatch.setattr(Learner, "_named", lambda self, metrics: metrics)
+    monkeypatch.setattr(Update, "_metrics", lambda self, outcomes: outcomes[-1].tensors[0])
     with torch.fx.experimental._config.patch(meta_nonzero_assume_all_nonzero=True):
         _, loss, learner, batch = prepare(device="meta", env=env, optimizer=optimizer)
     learner.schedule(0.5, critic_only=True)
     assert learner.step(batch, 16).is_meta
-    assert all(tensor.is_meta for tensor in [*learner._state(), *loss.buffers(), *batch.values(True, True)])
+    assert all(
+        tensor.is_meta
+        for tensor in [*learner._optimizer.tensors.values(), *loss.buffers(), *batch.values(True, True)]
+    )

@@ -6,7 +6,7 @@ import torch
 import toolkit
 from tests.helpers import last_checkpoint, make_model, rows, summary, wait_until
 from tests.tiny_envs import Counter, Faulty, Match, Recall
-from toolkit.learn.optimizer import FlatOptimizer
+from toolkit.learn.flat_optimizer import FlatOptimizer
 from toolkit.parallel.processes import WorkerFailed
 from toolkit.recipes import a3c
 from toolkit.run import Hogwild
@@ -70,7 +70,7 @@ def test_the_papers_rmsprop_and_reward_clipping_by_hand():
     optimizer = FlatOptimizer(
         [weight], [], config(optimizer="rmsprop-tf", optimizer_eps=0.1, lr=1, max_grad_norm=0)
     )
-    optimizer.apply(optimizer.tensors, torch.tensor([2.0]))
+    optimizer.rule.apply(optimizer.tensors, torch.tensor([2.0]))
     assert weight.item() == pytest.approx(-2 / (0.99 + 0.01 * 4 + 0.1) ** 0.5)
     model = make_model(config(env=Counter, reward_clip=1, normalize=False))[1]
     assert model.scale_rewards(torch.tensor([10, -0.5])).tolist() == [1, -0.5]

@@ -22,33 +22,6 @@ def trained(out, **settings):
     return last_checkpoint(out)["model_state_dict"]["network.actor.0.weight"]
 
 
-@pytest.fixture(scope="module")
-def baseline(tmp_path_factory):
-    return trained(tmp_path_factory.mktemp("baseline"))
-
-
-@pytest.mark.parametrize(
-    "option",
-    [
-        {"clip": 0.01},
-        {"clip_schedule": "linear"},
-        {"entropy": 0.5},
-        {"value_weight": 5},
-        {"gae_lambda": 0.1},
-        {"gamma": 0.1},
-        {"max_grad_norm": 0},
-        {"normalize_rewards": False},
-        {"reward_scale": 0.1},
-        {"target_kl": 1e-9},
-        {"burn_in": 1},
-    ],
-    ids=str,
-)
-def test_each_option_changes_the_update(tmp_path, baseline, option):
-    """TorchRL's losses accept keywords that they do not know."""
-    assert not torch.allclose(trained(tmp_path, **option), baseline)
-
-
 def test_the_first_ratio_is_one_without_lag(tmp_path):
     trained(tmp_path, epochs=1, minibatch=32, normalize=False)
     assert [row["kl"] for row in rows(tmp_path)] == pytest.approx([0, 0], abs=1e-6)

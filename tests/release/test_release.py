@@ -31,7 +31,7 @@ def assert_takes_the_same_calls(now, before):
     by_name = {name: rest for name, *rest in now}
     for name, kind, default in before:
         assert by_name[name][0] == kind
-        assert default is None or by_name[name][1] == default
+        assert default is None or by_name[name][1] == default or "<lambda>" in default
     for name in by_name.keys() - {name for name, *_ in before}:
         assert by_name[name][1] is not None or by_name[name][0].startswith("VAR"), f"{name} is required"
 

@@ -43,3 +43,21 @@ def test_a_checkpoint_whose_tensors_name_a_gpu_opens_and_resumes_on_the_cpu(cli,
     assert toolkit.evaluate(tmp_path / "run", episodes=2) == expected
     assert cli("resume run --device cpu --frames 160")[0] == 0
     assert summary(tmp_path / "run")["frames"] == 160
+
+
+def test_the_learner_gets_its_threads_and_its_core_and_gives_them_back(tmp_path):
+    seen, cores = set(), os.sched_getaffinity(0)
+
+    def watch(space):
+        layer, main = torch.nn.Linear(4, 2), os.getpid()
+
+        def note(*_):
+            if os.getpid() == main and torch.is_grad_enabled():
+                seen.add((torch.get_num_threads(), len(os.sched_getaffinity(0))))
+
+        layer.register_forward_hook(note)
+        return layer
+
+    ppo.train(small_config(encoder=watch, threads=3, pin_cpus=True, collector="sync", out=tmp_path))
+    assert seen == {(3, 1)}
+    assert (torch.get_num_threads(), os.sched_getaffinity(0)) == (1, cores)

@@ -14,11 +14,12 @@ from toolkit.collect.rollout import Assignment
 from toolkit.collect.server import ServerCollector
 from toolkit.collect.thread import ThreadCollector
 from toolkit.collect.workers import WorkerCollector
-from toolkit.config import RunConfig
+from toolkit.config import AgentConfig, RunConfig
+from toolkit.config.base import BaseConfig
 from toolkit.config.groups import CollectorSettings, WorkerSettings
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError, require_extra
-from toolkit.models import ActorCritic
+from toolkit.models import Agent
 from toolkit.parallel import Ranks
 from toolkit.parallel.processes import Children, usable_cpus
 
@@ -34,11 +35,21 @@ class CollectorConfig(WorkerConfig, CollectorSettings):
 
 
 def make_collector(
-    source: EnvSource, model: ActorCritic, config: CollectorConfig, ranks: Ranks | None = None
+    source: EnvSource,
+    model: Agent,
+    config: CollectorConfig | AgentConfig,
+    ranks: Ranks | None = None,
+    *,
+    random_frames: int = 0,
 ) -> Collector:
-    """The collector that `config` names. Each batch has shape (envs, steps)."""
+    """The collector that `config` names. Each batch has shape (envs, steps).
+
+    In batches that begin within the run's first `random_frames`, `action` is uniformly random.
+    """
     ranks = ranks or Ranks()
-    assignment = Assignment.for_learner(source, config, ranks)
+    if config.collector == "torchrl":
+        source.share_transforms()
+    assignment = Assignment.for_learner(source, config, ranks, random_frames)
     if config.collector == "inline":
         return InlineCollector(assignment, model, config.env_timeout)
     if config.collector == "device":
@@ -51,13 +62,12 @@ def make_collector(
     _require_shared_memory(source, config)
     if config.collector == "server":
         return ServerCollector(assignment, model, make_workers(config, ranks))
-    return WorkerCollector(
-        assignment, model, make_workers(config, ranks), lag=int(config.collector == "async")
-    )
+    lag, is_stock = int(config.collector != "sync"), config.collector == "torchrl"
+    return WorkerCollector(assignment, model, make_workers(config, ranks), lag, is_stock)
 
 
 def episode_collector(
-    source: EnvSource, model: ActorCritic, config: RunConfig, ranks: Ranks | None = None
+    source: EnvSource, model: Agent, config: BaseConfig, ranks: Ranks | None = None
 ) -> Collector:
     """Plays one whole episode in each env for a batch. `("collector", "mask")` is false on the padding."""
     if source.is_pooled:
@@ -72,8 +82,8 @@ def episode_collector(
 
 def replay_collector(
     source: EnvSource,
-    model: ActorCritic,
-    config: RunConfig,
+    model: Agent,
+    config: BaseConfig,
     store: Callable[[TensorDict], object],
     threaded: bool,
 ) -> Collector:
@@ -84,12 +94,12 @@ def replay_collector(
     return InlineCollector(assignment, model, config.env_timeout, store)
 
 
-def make_workers(config: WorkerConfig, ranks: Ranks) -> Children:
+def make_workers(config: WorkerConfig | AgentConfig, ranks: Ranks) -> Children:
     count = config.workers or max(1, min(config.envs, usable_cpus() // ranks.size))
     return Children(count, config.env_timeout, pin_from=ranks.rank * (count + 1) if config.pin_cpus else None)
 
 
-def _require_shared_memory(source: EnvSource, config: CollectorConfig) -> None:
+def _require_shared_memory(source: EnvSource, config: CollectorConfig | AgentConfig) -> None:
     needed = config.envs * (1 if config.collector == "server" else config.steps) * source.spaces.frame_bytes
     if os.path.isdir("/dev/shm") and needed > (free := shutil.disk_usage("/dev/shm").free):
         raise InputError(

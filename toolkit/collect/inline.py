@@ -8,7 +8,7 @@ from toolkit.collect.positions import Positions
 from toolkit.collect.protocol import Collected, frames_in
 from toolkit.collect.rollout import Assignment, Rollout
 from toolkit.envs.batch import EnvBatch
-from toolkit.models import ActorCritic
+from toolkit.models import Agent
 from toolkit.parallel.watchdog import watchdog
 
 
@@ -16,7 +16,7 @@ class InlineCollector:
     def __init__(
         self,
         assignment: Assignment,
-        model: ActorCritic,
+        model: Agent,
         timeout: float,
         store: Callable[[TensorDict], object] = lambda batch: None,
         whole_episodes: bool = False,

@@ -17,7 +17,7 @@ import torch
 from toolkit.collect.protocol import Collected, frames_in
 from toolkit.collect.rollout import Assignment, Rollout
 from toolkit.errors import notice
-from toolkit.models import ActorCritic
+from toolkit.models import Agent
 from toolkit.parallel.processes import WorkerFailed, usable_cpus
 
 # Ray reads these when it is imported. The second keeps a Ray that is started here on loopback.
@@ -34,9 +34,7 @@ _RESOURCES = {"num_cpus": 1}
 
 
 class RayWorkers:
-    def __init__(
-        self, assignment: Assignment, model: ActorCritic, workers: int | None, timeout: float
-    ) -> None:
+    def __init__(self, assignment: Assignment, model: Agent, workers: int | None, timeout: float) -> None:
         self._assignment, self._model, self._timeout = assignment, model, timeout
         self._count = workers or min(len(assignment.indices), usable_cpus())
         self._upstream: Any = None

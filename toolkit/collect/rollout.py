@@ -1,6 +1,7 @@
 """The acting loop that every collector runs."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +14,13 @@ from toolkit.config.base import BaseConfig
 from toolkit.envs import EnvSource
 from toolkit.envs.batch import EnvBatch, Step
 from toolkit.envs.vector import make_batch
+from toolkit.errors import notice
 from toolkit.graphs.gpu import GpuOptions
-from toolkit.models import ActorCritic
-from toolkit.models.acting import Acting
-from toolkit.models.distribution import draw_noise
+from toolkit.models import Agent
+from toolkit.models.distribution import uniform_actions
 from toolkit.parallel import Ranks
 from toolkit.parallel.seeds import Stream, derive_seed
-from toolkit.spaces import Arrays
+from toolkit.spaces import MASK, Arrays
 
 _LONGEST_EPISODE = 100_000
 _NOISE_STEPS = 100
@@ -38,12 +39,25 @@ class Assignment:
     gpu: GpuOptions = GpuOptions()
     frames_done: int = 0
     positions: Positions | None = None
+    batch_frames: int = 0  # over all workers and ranks
+    random_frames: int = 0
 
     @classmethod
-    def for_learner(cls, source: EnvSource, config: BaseConfig, ranks: Ranks) -> "Assignment":
+    def for_learner(
+        cls, source: EnvSource, config: BaseConfig, ranks: Ranks, random_frames: int = 0
+    ) -> "Assignment":
+        if ranks.rank == 0:
+            for sentence in source.transform_warnings(ranks.size):
+                notice(f"warning: {sentence}")
         indices = range(ranks.rank * config.envs, (ranks.rank + 1) * config.envs)
         gpu = GpuOptions(config.pin_memory, config.cuda_graphs)
-        return cls(source, indices, config.steps, config.gamma, config.seed, config.reward_clip, gpu)
+        frames = {"batch_frames": config.envs * config.steps * ranks.size, "random_frames": random_frames}
+        reward_clip = getattr(config, "reward_clip", None)
+        return cls(source, indices, config.steps, config.gamma, config.seed, reward_clip, gpu, **frames)  # type: ignore[arg-type]
+
+    def is_random(self, batches: int) -> bool:
+        """Whether the batch after that many begins within the frames that are played at random."""
+        return self.frames_done + batches * self.batch_frames < self.random_frames
 
     def after(self, frames: int, positions: Positions | None = None) -> "Assignment":
         return dataclasses.replace(self, frames_done=frames, positions=positions)
@@ -62,26 +76,23 @@ class Assignment:
 
 
 class Recorder:
-    """Steps envs with the actions that it is given, and turns what happened into a batch."""
+    """Turns what happened in some envs into a batch's columns."""
 
-    def __init__(self, envs: EnvBatch, assignment: Assignment) -> None:
-        self.envs = envs
+    def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
-        self._generators = [np.random.default_rng(seed) for seed in assignment.seeds(Stream.ACTIONS)]
-        self._discounted = np.zeros(envs.size, np.float32)
+        self.generators = [np.random.default_rng(seed) for seed in assignment.seeds(Stream.ACTIONS)]
+        self._discounted = np.zeros(len(assignment.indices), np.float32)
         self._before: list[Arrays] = []
         self._after: list[Step] = []
 
-    def noise(self, steps: int) -> np.ndarray:
-        """Unit sampling noise of shape (steps, envs, outputs), from each env's own stream."""
-        return np.stack([draw_noise(self.envs.spaces, generator, steps) for generator in self._generators], 1)
-
-    def step(self, decision: Arrays, rows: list[int] | None = None) -> Step:
+    def step(self, envs: EnvBatch, decision: Arrays, rows: list[int] | None = None) -> Step:
         """Take `decision["action"]`, and keep all of `decision`. If `rows` are named, no env is reset."""
-        envs = self.envs
-        self._before.append({**envs.observations, "is_init": envs.is_init[:, None], **decision})
-        self._after.append(envs.step(decision["action"], rows, reset=rows is None))
+        self.add(envs.observations, envs.is_init, decision, envs.step(decision["action"], rows, rows is None))
         return self._after[-1]
+
+    def add(self, observations: Arrays, is_init: np.ndarray, decision: Arrays, step: Step) -> None:
+        self._before.append({**observations, "is_init": is_init[:, None], **decision})
+        self._after.append(step)
 
     def take(self) -> dict[str | tuple[str, str], np.ndarray]:
         """The steps since the last call, as arrays of shape (envs, steps, ...) under TorchRL's keys."""
@@ -103,12 +114,12 @@ class Recorder:
 
     def state(self, row: int) -> dict[str, Any]:
         return {
-            "noise": self._generators[row].bit_generator.state,
+            "noise": self.generators[row].bit_generator.state,
             "discounted": float(self._discounted[row]),
         }
 
     def load_state(self, row: int, state: dict[str, Any]) -> None:
-        self._generators[row].bit_generator.state, self._discounted[row] = state["noise"], state["discounted"]
+        self.generators[row].bit_generator.state, self._discounted[row] = state["noise"], state["discounted"]
 
     def _discounted_returns(self, rewards: np.ndarray, is_init: np.ndarray) -> np.ndarray:
         """The discounted sum of each episode's rewards so far. Its spread scales the rewards."""
@@ -121,18 +132,43 @@ class Recorder:
         return returns
 
 
+class Player:
+    """Decides for some envs, each with a random stream of its own, and finishes their batches."""
+
+    def __init__(self, assignment: Assignment, agent: Agent, recorder: Recorder) -> None:
+        self.actor, self.steps = agent.acting(len(assignment.indices), assignment.gpu), assignment.steps
+        self._assignment, self._agent, self._generators = assignment, agent, recorder.generators
+        self._batches = 0
+
+    def noise(self, steps: int) -> np.ndarray:
+        return self.actor.draw(self._generators, steps)
+
+    def decide(self, observations: Arrays, noise: np.ndarray, is_init: np.ndarray) -> Arrays:
+        decision = self.actor.act(observations, noise, is_init)
+        if self._assignment.is_random(self._batches):
+            masks = observations[MASK][:, None] if MASK in observations else itertools.repeat(None)
+            pairs = zip(self._generators, masks, strict=False)
+            rows = [uniform_actions(self._agent.spaces, generator, 1, mask) for generator, mask in pairs]
+            decision["action"] = np.concatenate(rows)
+        return decision
+
+    def batch(self, columns: dict, version: int) -> TensorDict:
+        self._batches += 1
+        columns = self.actor.finish(columns) | {"policy_version": np.full_like(columns["env"], version)}
+        return self._agent.arrange(as_batch(columns))
+
+
 class Rollout:
-    """Plays a model in some envs.
+    """Plays an agent in some envs.
 
     It stands in for the loop in TorchRL's `Collector`, whose TensorDicts cost more at each step than a small
-    env and its network together. The batches are the same.
+    env and its network together. `--collector torchrl` runs that loop, and gives the same batches.
     """
 
-    def __init__(self, envs: EnvBatch, assignment: Assignment, model: ActorCritic) -> None:
+    def __init__(self, envs: EnvBatch, assignment: Assignment, agent: Agent) -> None:
         self.envs = envs
-        self._steps = assignment.steps
-        self._recorder = Recorder(envs, assignment)
-        self._acting = Acting(model, envs.size, assignment.gpu)
+        self._recorder = Recorder(assignment)
+        self._player = Player(assignment, agent, self._recorder)
         self._indices, self._log = assignment.indices, ActionLog(envs)
         self.restored = self._restore(assignment)
 
@@ -141,7 +177,7 @@ class Rollout:
         if (positions := self._log.positions()) is None:
             return None
         return {
-            index: position | self._recorder.state(row) | {"core_state": self._acting.state[row]}
+            index: position | self._recorder.state(row) | {"core_state": self._player.actor.state[row]}
             for row, (index, position) in enumerate(zip(self._indices, positions, strict=True))
         }
 
@@ -154,13 +190,14 @@ class Rollout:
             return False
         for row, index in enumerate(self._indices):
             self._recorder.load_state(row, known[index])
-            self._acting.state[row] = known[index]["core_state"]
+            self._player.actor.state[row] = known[index]["core_state"]
         return True
 
     def play(self, version: int, beat: Callable[[], object] = lambda: None) -> TensorDict:
         """One batch from the model's present weights. `beat` is called at every step."""
-        for noise in self._acting.scale_noise(self._recorder.noise(self._steps)):
-            self._recorder.step(self._acting.act(self.envs.observations, noise, self.envs.is_init))
+        envs, player = self.envs, self._player
+        for noise in player.noise(player.steps):
+            self._recorder.step(envs, player.decide(envs.observations, noise, envs.is_init))
             beat()
         return self._batch(version)
 
@@ -168,24 +205,24 @@ class Rollout:
         """One whole episode in each env, padded with zero rewards to the length of the longest."""
         envs, playing = self.envs, np.ones(self.envs.size, bool)
         for _ in range(_LONGEST_EPISODE // _NOISE_STEPS):
-            for noise in self._acting.scale_noise(self._recorder.noise(_NOISE_STEPS)):
-                decision = self._acting.act(envs.observations, noise, envs.is_init) | {"mask": playing}
-                step = self._recorder.step(decision, np.flatnonzero(playing).tolist())
+            for noise in self._player.noise(_NOISE_STEPS):
+                decision = self._player.decide(envs.observations, noise, envs.is_init) | {"playing": playing}
+                step = self._recorder.step(envs, decision, np.flatnonzero(playing).tolist())
                 playing = playing & ~(step.terminated | step.truncated)
                 beat()
                 if not playing.any():
                     envs.reset(dict.fromkeys(range(envs.size)))
-                    return self._batch(version).rename_key_("mask", ("collector", "mask"))
+                    return self._batch(version)
         raise RuntimeError(
             f"An episode has not ended in {_LONGEST_EPISODE:,} steps. Set --max-episode-steps."
         )
 
     def _batch(self, version: int) -> TensorDict:
         columns = self._recorder.take()
-        columns["action_log_prob"] = self._acting.log_prob(columns.pop("outputs"), columns["action"])
+        if "playing" in columns:
+            columns["collector", "mask"] = columns.pop("playing")
         self._log.extend(columns["action"])
-        columns["policy_version"] = np.full_like(columns["env"], version)
-        return as_batch(columns)
+        return self._player.batch(columns, version)
 
 
 def as_batch(columns: dict) -> TensorDict:

@@ -14,13 +14,12 @@ import torch
 from toolkit.collect.protocol import Collected, frames_in
 from toolkit.collect.rollout import Assignment, Recorder, as_batch
 from toolkit.envs.batch import Episode
-from toolkit.models import ActorCritic
-from toolkit.models.acting import Acting
-from toolkit.models.distribution import draw_noise
+from toolkit.models import Agent
+from toolkit.models.distribution import uniform_actions
 from toolkit.parallel import forkserver
 from toolkit.parallel.processes import Children, Link
 from toolkit.parallel.seeds import Stream
-from toolkit.spaces import Arrays
+from toolkit.spaces import MASK, Arrays
 
 Shared = dict[str, torch.Tensor]
 
@@ -31,7 +30,7 @@ class ServerCollector:
     So a fast worker gives more rows than a slow one, and never waits for it.
     """
 
-    def __init__(self, assignment: Assignment, model: ActorCritic, children: Children) -> None:
+    def __init__(self, assignment: Assignment, model: Agent, children: Children) -> None:
         forkserver.start()
         self._assignment, self._model, self._children = assignment, model, children
         self._size = len(assignment.indices)
@@ -40,16 +39,12 @@ class ServerCollector:
 
     def start(self, frames: int, positions: object = None) -> None:
         assignment, spaces = self._assignment.after(frames), self._model.spaces
-        self._acting = Acting(self._model, self._size, assignment.gpu)
-        self._states = self._acting.state.copy()
+        self._playing, self._batches = assignment, 0
+        self._actor = self._model.acting(self._size, assignment.gpu)
+        self._states = self._actor.state.copy()
         self._generator = np.random.default_rng(assignment.seeds(Stream.ACTIONS))
-        answers = {
-            "action": np.zeros((self._size, spaces.action_width), spaces.action_dtype),
-            "action_log_prob": np.zeros(self._size, np.float32),
-            "policy_version": np.zeros(self._size, np.int64),
-        }
-        if self._states.size:
-            answers |= {"core_state": self._states, "next_core_state": self._states}
+        trial = self._decide(spaces.empty_observations(self._size), np.ones(self._size, bool))
+        answers = trial | {"policy_version": np.zeros(self._size, np.int64)}
         requests = spaces.empty_observations(self._size) | {"is_init": np.zeros(self._size, bool)}
         shared = _share(requests), _share(answers)
         self._requests, self._answers = ({k: v.numpy() for k, v in part.items()} for part in shared)
@@ -81,7 +76,8 @@ class ServerCollector:
         metrics = {"policy_lag": self._version - float(batch["policy_version"].double().mean())}
         if sizes:
             metrics |= {"server_batch": float(np.mean(sizes)), "server_wait_ms": 1000 * float(np.mean(waits))}
-        return Collected(batch, frames_in(batch), episodes, metrics)
+        self._batches += 1
+        return Collected(self._model.arrange(batch), frames_in(batch), episodes, metrics)
 
     def update_weights(self) -> None:
         self._version += 1  # the server acts with the learner's own model
@@ -90,19 +86,26 @@ class ServerCollector:
         self._children.close()
 
     def _answer(self, workers: list[int]) -> int:
-        rows, acting = np.concatenate([self._groups[worker] for worker in workers]), self._acting
+        rows = np.concatenate([self._groups[worker] for worker in workers])
         observations = {key: array[rows] for key, array in self._requests.items()}
-        is_init, acting.state = observations.pop("is_init"), self._states[rows]
-        noise = acting.scale_noise(draw_noise(self._model.spaces, self._generator, len(rows)))
-        decision = acting.act(observations, noise, is_init)
-        self._states[rows] = acting.state
-        decision["action_log_prob"] = acting.log_prob(decision.pop("outputs"), decision["action"])
+        is_init, self._actor.state = observations.pop("is_init"), self._states[rows]
+        decision = self._decide(observations, is_init)
+        self._states[rows] = self._actor.state
         for key, array in decision.items():
             self._answers[key][rows] = array
         self._answers["policy_version"][rows] = self._version
         for worker in workers:
             self._children.send(worker, None)
         return len(rows)
+
+    def _decide(self, observations: Arrays, is_init: np.ndarray) -> Arrays:
+        count = len(is_init)
+        decision = self._actor.act(observations, self._actor.draw([self._generator], count)[:, 0], is_init)
+        if self._playing.is_random(self._batches):
+            decision["action"] = uniform_actions(
+                self._model.spaces, self._generator, count, observations.get(MASK)
+            )
+        return self._actor.finish(decision)
 
 
 def _share(arrays: Arrays) -> Shared:
@@ -115,7 +118,7 @@ def _play(link: Link, job: bytes, group: np.ndarray, shared_requests: Shared, sh
         {k: v.numpy() for k, v in part.items()} for part in (shared_requests, shared_answers)
     )
     envs = assignment.make_envs()
-    recorder, finished = Recorder(envs, assignment), None
+    recorder, finished = Recorder(assignment), None
     try:
         while True:
             for _ in range(assignment.steps):
@@ -124,7 +127,7 @@ def _play(link: Link, job: bytes, group: np.ndarray, shared_requests: Shared, sh
                 link.send((time.monotonic(), finished))
                 finished = None
                 link.receive()
-                recorder.step({key: array[group] for key, array in answers.items()})
+                recorder.step(envs, {key: array[group] for key, array in answers.items()})
             finished = (recorder.take(), envs.take_episodes())
     finally:
         envs.close()

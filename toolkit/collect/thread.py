@@ -11,7 +11,7 @@ from tensordict import TensorDict
 
 from toolkit.collect.protocol import Collected, frames_in
 from toolkit.collect.rollout import Assignment, Rollout
-from toolkit.models import ActorCritic
+from toolkit.models import Agent
 from toolkit.parallel.processes import WorkerFailed
 from toolkit.parallel.weights import WeightVersions
 
@@ -30,7 +30,7 @@ class ThreadCollector:
     def __init__(
         self,
         assignment: Assignment,
-        model: ActorCritic,
+        model: Agent,
         store: Callable[[TensorDict], object],
         timeout: float,
     ) -> None:
@@ -82,7 +82,7 @@ class ThreadCollector:
             raise _Closed
         self._last_beat = time.monotonic()
 
-    def _work(self, assignment: Assignment, model: ActorCritic) -> None:
+    def _work(self, assignment: Assignment, model: Agent) -> None:
         envs = None
         try:
             if model.device.type == "cuda":

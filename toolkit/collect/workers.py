@@ -1,5 +1,8 @@
 """Collection by worker processes, on TorchRL's `MultiAsyncCollector`. All uses of its internals are here.
 
+Upstream starts the workers and carries their parts. Within a worker, the toolkit's `Rollout` plays, or with
+`--collector torchrl` a stock `Collector`.
+
 A batch is one part from each worker. A worker plays its part `n` with weights version `n - lag`, and waits
 until that version exists. So `lag=1` overlaps acting with learning, `lag=0` is synchronous, and both repeat.
 """
@@ -18,11 +21,11 @@ from torchrl.collectors import Collector, MultiAsyncCollector
 from toolkit.collect.positions import Positions
 from toolkit.collect.protocol import Collected, frames_in
 from toolkit.collect.rollout import Assignment, Rollout
-from toolkit.envs import BatchedEnv
+from toolkit.collect.stock import StockPlay
 from toolkit.envs.batch import Episode
-from toolkit.models import ActorCritic
+from toolkit.models import Agent
 from toolkit.parallel import forkserver
-from toolkit.parallel.processes import Children, Link
+from toolkit.parallel.processes import Children
 from toolkit.parallel.weights import WeightVersions
 
 
@@ -33,10 +36,12 @@ class _Report(NamedTuple):
 
 
 class WorkerCollector:
-    def __init__(self, assignment: Assignment, model: ActorCritic, children: Children, lag: int) -> None:
+    def __init__(
+        self, assignment: Assignment, model: Agent, children: Children, lag: int, is_stock: bool = False
+    ) -> None:
         forkserver.start()
         self._assignment, self._model, self._lag = assignment, model, lag
-        self._children = children
+        self._children, self._worker = children, _StockWorker if is_stock else _Worker
         self._weights = WeightVersions(model, slots=lag + 1)
         self._upstream: _Supervised | None = None
 
@@ -46,12 +51,16 @@ class WorkerCollector:
         shares = self._assignment.after(frames, positions).split(self._children.count)
         model = copy.deepcopy(self._model).cpu()
         self._weights.write(self._model, 0)
+        common: dict[str, Any] = {"weights": self._weights}
+        if self._worker is _StockWorker:
+            transforms = self._assignment.source.transforms
+            common["transforms"] = transforms.for_workers() if transforms else ({}, None)
         jobs = [
-            {"job": cloudpickle.dumps((share, model, self._lag == 0)), "link": link, "weights": self._weights}
+            {"job": cloudpickle.dumps((share, model, self._lag == 0)), "link": link, **common}
             for share, link in zip(shares, self._children.links, strict=True)
         ]
         with forkserver.launching():
-            self._upstream = _Supervised(self._children, jobs)
+            self._upstream = _Supervised(self._children, jobs, self._worker)
         for _ in range(self._lag + 1):
             self._children.broadcast(0)
 
@@ -87,11 +96,11 @@ class WorkerCollector:
 class _Supervised(MultiAsyncCollector):
     """A `MultiAsyncCollector` that drops no part, and raises when a worker fails or hangs."""
 
-    def __init__(self, children: Children, jobs: list[dict[str, Any]]) -> None:
+    def __init__(self, children: Children, jobs: list[dict[str, Any]], worker: type) -> None:
         super().__init__(
             [dict] * len(jobs),  # `_Worker` makes the real env, where its errors can be reported
             create_env_kwargs=jobs,
-            collector_class=_Worker,
+            collector_class=worker,
             frames_per_batch=1,
             use_buffers=True,
             num_threads=torch.get_num_threads(),
@@ -144,34 +153,51 @@ class _Supervised(MultiAsyncCollector):
 
 
 class _Worker(Collector):
-    """Runs in each worker process."""
+    """Runs in each worker process. Upstream carries its parts, and `_play` makes them."""
 
     def __init__(self, _: Any, *, create_env_kwargs: dict[str, Any], **unused: Any) -> None:
-        self._job, self._weights = create_env_kwargs["job"], create_env_kwargs["weights"]
-        self._link: Link = create_env_kwargs["link"]
+        self._given, self._link = create_env_kwargs, create_env_kwargs["link"]
         self._link.attach()
         self._use_buffers = self.closed = True
 
     def __iter__(self) -> Iterator[TensorDict]:
         # Set-up waits until here because upstream blocks, unwatched, on `__init__`.
         with self._link.reporting_errors():
-            assignment, self._model, self._is_synchronous = cloudpickle.loads(self._job)
-            env = BatchedEnv._around(assignment.make_envs())
-            self._part: TensorDict | None = None
-            frames = len(assignment.indices) * assignment.steps
-            options = {"trust_policy": True, "track_traj_ids": False, "return_same_td": True}
-            super().__init__(env, self._model.actor, frames_per_batch=frames, use_buffers=False, **options)
-            # Only now: upstream has just reset the envs, which would undo a resume.
-            self._rollout = Rollout(env._batch, assignment, self._model)
-            yield from self.iterator()
+            assignment, agent, self._is_synchronous = cloudpickle.loads(self._given["job"])
+            self._open(assignment, agent)
+            kept = None
+            while True:
+                version = self._link.receive()
+                self._given["weights"].read(agent, version)
+                part, report = self._play(version)
+                # Upstream moves the first part to shared memory, and expects it to be refilled in place.
+                kept = part if kept is None else kept.update_(part)
+                self._link.send(report)
+                yield kept
 
-    def rollout(self) -> TensorDict:
-        version = self._link.receive()
-        self._weights.read(self._model, version)
-        part = self._rollout.play(version, self._link.beat)
-        # Upstream moves the first part to shared memory, and expects it to be refilled in place.
-        self._part = part if self._part is None else self._part.update_(part)
+    def _open(self, assignment: Assignment, agent: Agent) -> None:
+        self._rollout = Rollout(assignment.make_envs(), assignment, agent)
+
+    def _play(self, version: int) -> tuple[TensorDict, _Report]:
+        rollout = self._rollout
+        part = rollout.play(version, self._link.beat)
         # With lag, the next part needs older weights than a checkpoint holds, so a resume cannot be exact.
-        positions = self._rollout.positions() if self._is_synchronous else None
-        self._link.send(_Report(self._rollout.envs.take_episodes(), positions, self._rollout.restored))
-        return self._part
+        positions = rollout.positions() if self._is_synchronous else None
+        return part, _Report(rollout.envs.take_episodes(), positions, rollout.restored)
+
+
+class _StockWorker(_Worker):
+    """Plays with upstream's own loop."""
+
+    def _open(self, assignment: Assignment, agent: Agent) -> None:
+        shared, lock = self._given["transforms"]
+        self._stock = stock = StockPlay(assignment, agent, shared, lock, self._link.beat)
+        frames = len(assignment.indices) * assignment.steps
+        self._collector = Collector(
+            stock.env, stock.policy, frames_per_batch=frames, use_buffers=False, trust_policy=True
+        )
+
+    def _play(self, version: int) -> tuple[TensorDict, _Report]:
+        self._stock.begin()
+        part = self._stock.part(self._collector.next(), version)
+        return part, _Report(self._stock.take_episodes(), None, False)

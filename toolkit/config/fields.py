@@ -42,7 +42,13 @@ def setting(
     `role` is for sweeps and comparisons: `learning` settings tell experiments apart, `handling` ones do only
     where seeds repeat, `incidental` ones never do, and `command` ones are not stored.
     """
-    metadata = {"help": help, "least": least, "above": above, "most": most, "changeable": changeable}
+    metadata: dict[str, Any] = {
+        "help": help,
+        "least": least,
+        "above": above,
+        "most": most,
+        "changeable": changeable,
+    }
     facts = {"role": role != "learning" and role, "code": code, "ignored": ignored}
     metadata |= {name: fact for name, fact in facts.items() if fact}  # the others are inherited
     if isinstance(default, dict | list):

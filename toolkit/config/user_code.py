@@ -8,12 +8,14 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from importlib import resources
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
+from toolkit.config.files import to_stored
 from toolkit.errors import InputError, suggest
 
 
@@ -37,6 +39,19 @@ def import_callable(name: str, flag: str) -> Callable[..., Any]:
     if not callable(found := getattr(module, attribute, None)):
         raise InputError(f"{where} has no callable {attribute!r}.{suggest(attribute, callables_in(module))}")
     return _InFile(os.path.abspath(where), attribute) if _is_file(where) else found
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """The name by which `import_callable` finds `function` from any folder, or a placeholder."""
+    function = function.__wrapped__ if isinstance(function, _InFile) else function
+    name, home = getattr(function, "__qualname__", "<object>"), getattr(function, "__globals__", {})
+    module, file = getattr(function, "__module__", ""), home.get("__file__")
+    file = file or getattr(sys.modules.get(module), "__file__", None)
+    if not name.isidentifier() or not file:
+        return to_stored(function)
+    if Path(file).resolve().parent == Path(str(resources.files("toolkit.recipes"))).resolve():
+        return f"toolkit.recipes.{Path(file).stem}:{name}"  # also when it runs as a script
+    return f"{module}:{name}" if "." in module else f"{os.path.abspath(file)}:{name}"
 
 
 def callables_in(module: ModuleType) -> list[str]:

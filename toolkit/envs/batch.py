@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 
 from toolkit.envs.masks import MaskReader, mask_reader
+from toolkit.envs.scores import TASK_REWARD
 from toolkit.envs.source import EnvSource
 from toolkit.spaces import MASK, Arrays
 
@@ -93,7 +94,7 @@ class EnvBatch:
                     f"Raised by env {self.first_index + row} at step {lengths[row]} of an episode."
                 )
                 raise
-            returns[row] += reward
+            returns[row] += info.pop(TASK_REWARD) if TASK_REWARD in info else reward
             if is_terminal or is_cut:
                 terminated[row], truncated[row], ended[row] = is_terminal, is_cut, None
                 self._episodes.append(self.episode(row, info))

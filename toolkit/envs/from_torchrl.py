@@ -11,6 +11,8 @@ from gymnasium.vector.utils import batch_space
 from torchrl import data
 from torchrl.envs import EnvBase
 
+from toolkit.envs.scores import TASK_REWARD
+from toolkit.envs.transforms import TaskRewards
 from toolkit.errors import InputError
 
 
@@ -18,25 +20,27 @@ class FromTorchRL(gymnasium.Env):
     """For one unbatched env. Its observation is a Dict of its observation spec."""
 
     def __init__(self, env: EnvBase) -> None:
-        self._env = env
+        self.torchrl, self._rewards = env, TaskRewards.within(env)
         self.observation_space, self.action_space = _spaces(env, ())
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         if seed is not None:
-            self._env.set_seed(seed)
-        self._state = self._env.reset()
+            self.torchrl.set_seed(seed)
+        self._state = self.torchrl.reset()
+        _info(self._rewards)
         return _values(self.observation_space, self._state), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        stepped = self._env.step(set_action(self._env, self._state, torch.as_tensor(action)))
-        after, self._state = stepped["next"], self._env.step_mdp(stepped)
+        stepped = self.torchrl.step(set_action(self.torchrl, self._state, torch.as_tensor(action)))
+        after, self._state = stepped["next"], self.torchrl.step_mdp(stepped)
         terminated, done = bool(after["terminated"]), bool(after["done"])
-        reward = float(after[self._env.reward_key])
-        return _values(self.observation_space, after), reward, terminated, done and not terminated, {}
+        reward = float(after[self.torchrl.reward_key])
+        info = {key: value.item() for key, value in _info(self._rewards).items()}
+        return _values(self.observation_space, after), reward, terminated, done and not terminated, info
 
     def close(self) -> None:
-        self._env.close(raise_if_closed=False)
+        self.torchrl.close(raise_if_closed=False)
 
 
 class VectorFromTorchRL(VectorEnv):
@@ -45,29 +49,40 @@ class VectorFromTorchRL(VectorEnv):
     metadata = {"autoreset_mode": AutoresetMode.DISABLED}  # noqa: RUF012
 
     def __init__(self, env: EnvBase, size: int) -> None:
-        self.env, self.num_envs = env, size
+        self.torchrl, self.num_envs, self._rewards = env, size, TaskRewards.within(env)
         self.single_observation_space, self.single_action_space = _spaces(env, (size,))
         self.observation_space = batch_space(self.single_observation_space, size)
 
     def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Any, dict]:
         if seed is not None:
-            self.env.set_seed(seed)
+            self.torchrl.set_seed(seed)
         if options:
             rows = torch.as_tensor(options["reset_mask"], device=self._state["done"].device)
             self._state.set("_reset", rows.reshape(self._state["done"].shape))
-        self._state: Any = self.env.reset(self._state if options else None)
+        self._state: Any = self.torchrl.reset(self._state if options else None)
+        _info(self._rewards)
         return _values(self.single_observation_space, self._state), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
-        stepped = self.env.step(set_action(self.env, self._state, torch.as_tensor(actions)))
-        after, self._state = stepped["next"], self.env.step_mdp(stepped)
+        stepped = self.torchrl.step(set_action(self.torchrl, self._state, torch.as_tensor(actions)))
+        after, self._state = stepped["next"], self.torchrl.step_mdp(stepped)
         rewards, terminated, done = (
-            after[key].numpy(force=True).flatten() for key in (self.env.reward_key, "terminated", "done")
+            after[key].numpy(force=True).flatten() for key in (self.torchrl.reward_key, "terminated", "done")
         )
-        return _values(self.single_observation_space, after), rewards, terminated, done & ~terminated, {}
+        return (
+            _values(self.single_observation_space, after),
+            rewards,
+            terminated,
+            done & ~terminated,
+            _info(self._rewards),
+        )
 
     def close_extras(self, **kwargs: Any) -> None:
-        self.env.close(raise_if_closed=False)
+        self.torchrl.close(raise_if_closed=False)
+
+
+def _info(rewards: TaskRewards | None) -> dict[str, Any]:
+    return {TASK_REWARD: rewards.take()} if rewards else {}
 
 
 def set_action(env: EnvBase, state: Any, action: torch.Tensor) -> Any:

@@ -67,9 +67,12 @@ class Called:
         return self.function(**self.kwargs)
 
     def vector(self, size: int, limit: dict[str, Any]) -> VectorEnv:
-        place = {"device": "cpu"} if _takes(self.function, "device", required=True) else {}
-        made = self.function(**place | self.kwargs | {"num_envs": size})
+        made = self.batched(size)
         return VectorFromTorchRL(made, size) if isinstance(made, EnvBase) else made
+
+    def batched(self, size: int) -> Any:
+        place = {"device": "cpu"} if _takes(self.function, "device", required=True) else {}
+        return self.function(**place | self.kwargs | {"num_envs": size})
 
     def on_device(self, size: int, device: Any) -> Any:
         if not _takes(self.function, "device"):

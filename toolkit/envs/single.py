@@ -13,7 +13,7 @@ class SingleEnv(gymnasium.Env):
     """A vector env of size one, for work that needs each env alone: evaluation, and whole episodes."""
 
     def __init__(self, vector: VectorEnv) -> None:
-        self._vector, self.render_mode = vector, vector.render_mode
+        self.vector, self.render_mode = vector, vector.render_mode
         self.observation_space, self.action_space = (
             vector.single_observation_space,
             vector.single_action_space,
@@ -21,13 +21,11 @@ class SingleEnv(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
-        observations, infos = self._vector.reset(seed=seed)
+        observations, infos = self.vector.reset(seed=seed)
         return self._only(observations), info_of(infos, 0)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        observations, rewards, terminated, truncated, infos = self._vector.step(
-            batched(self._vector, [action])
-        )
+        observations, rewards, terminated, truncated, infos = self.vector.step(batched(self.vector, [action]))
         info = info_of(infos, 0)
         observation = info["final_obs"] if "final_obs" in info else self._only(observations)
         return (
@@ -39,13 +37,13 @@ class SingleEnv(gymnasium.Env):
         )
 
     def render(self) -> Any:
-        return None if self.render_mode is None else (self._vector.render() or [None])[0]
+        return None if self.render_mode is None else (self.vector.render() or [None])[0]
 
     def close(self) -> None:
-        self._vector.close()
+        self.vector.close()
 
     def _only(self, observations: Any) -> Any:
-        return next(iterate(self._vector.observation_space, observations))
+        return next(iterate(self.vector.observation_space, observations))
 
 
 def batched(vector: VectorEnv, actions: Any) -> Any:

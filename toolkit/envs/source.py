@@ -1,7 +1,7 @@
 """An env with its wrappers, limit and spaces, which any process can make."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -17,6 +17,7 @@ from toolkit.envs.masks import mask_reader
 from toolkit.envs.plain import PlainEnv
 from toolkit.envs.pool import PoolVector
 from toolkit.envs.single import SingleEnv
+from toolkit.envs.transforms import TransformState, transforms_of
 from toolkit.envs.wrappers import Wrapper, resolve_wrappers
 from toolkit.errors import InputError, missing_extra
 from toolkit.spaces import Spaces
@@ -45,7 +46,7 @@ class EnvSource:
         env_backend: str = "gymnasium",
     ) -> None:
         self.name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
-        self._max_episode_steps = max_episode_steps
+        self.own_step_limit = max_episode_steps
         self._reset_kwargs, self._actions = dict(reset_kwargs or {}), actions
         self._evaluates = self.is_pooled = False  # the trial env is Gymnasium's
         kwargs = dict(kwargs or {})
@@ -60,15 +61,23 @@ class EnvSource:
             raise InputError(
                 "Wrappers and time limits act on single envs. Put them in the vector env itself."
             )
+        self.transforms: TransformState | None = None
         with self._make_trial() as trial:
-            self.spaces = Spaces(trial.observation_space, trial.action_space, ignore_keys)
+            inner = _torchrl_env(trial.unwrapped)
+            self.is_torchrl = inner is not None
+            own_keys = self.is_torchrl and isinstance(trial.observation_space, gymnasium.spaces.Dict)
+            self.spaces = Spaces(trial.observation_space, trial.action_space, ignore_keys, own_keys=own_keys)
             observation, info = trial.reset(seed=0)
             self.spaces.check_observation(observation)
             if read_mask := mask_reader(trial, self.spaces, info):
-                self.spaces = Spaces(trial.observation_space, trial.action_space, ignore_keys, masked=True)
+                self.spaces = Spaces(trial.observation_space, trial.action_space, ignore_keys, True, own_keys)
                 if self.spaces.masked:
                     self.spaces.mask_row(read_mask(observation, info))
             spec = spec or trial.spec
+        if inner is not None and transforms_of(inner):
+            self.transforms = TransformState(
+                lambda size: self.make_torchrl(size if self.vectorized else 1)[0]
+            )
         self.step_limit = max_episode_steps or (spec.max_episode_steps if spec else None)
         self.reward_threshold = spec.reward_threshold if spec else None
         self.is_pooled = env_backend == "envpool"
@@ -81,14 +90,17 @@ class EnvSource:
         """The env that a config's values describe."""
         navigation = {name: settings[name] for name in settings_of(NavigationSettings) if settings.get(name)}
         options = {name: settings[name] for name in settings_of(EnvSettings) if name in settings}
-        return cls(kwargs=options.pop("env_kwargs") | navigation, **options)
+        source = cls(kwargs=options.pop("env_kwargs") | navigation, **options)
+        if settings.get("collector") == "torchrl":
+            source.share_transforms()
+        return source
 
     def for_evaluation(self, max_episode_steps: int | None = None) -> "EnvSource":
         """A source whose envs are told, if they have `use_for_evaluation`, that they are evaluating."""
         source = copy.copy(self)
         source._evaluates = True
         if max_episode_steps:
-            source.step_limit = source._max_episode_steps = max_episode_steps
+            source.step_limit = source.own_step_limit = max_episode_steps
         return source
 
     def for_rendering(self) -> "EnvSource":
@@ -99,6 +111,8 @@ class EnvSource:
 
     def make(self) -> gymnasium.Env:
         env = self._make_bare()
+        if self.transforms and self.transforms.is_shared:
+            self.transforms.attach(_torchrl_env(env))
         if self._evaluates and (prepare := getattr(env.unwrapped, "use_for_evaluation", None)):
             prepare(self.step_limit)
         if (self._reset_kwargs or self._actions) and not isinstance(env.unwrapped, PlainEnv):
@@ -106,16 +120,52 @@ class EnvSource:
         for wrap in self._wrappers:
             env = wrap(env)
         # Outside the wrappers, so that the limit counts the agent's steps even if they skip frames.
-        return gymnasium.wrappers.TimeLimit(env, self._max_episode_steps) if self._max_episode_steps else env
+        return gymnasium.wrappers.TimeLimit(env, self.own_step_limit) if self.own_step_limit else env
 
     def make_vector(self, size: int) -> VectorEnv:
         """One native vector env. Only for a source that `steps_as_one`."""
-        limit: dict[str, Any] = (
-            {"max_episode_steps": self._max_episode_steps} if self._max_episode_steps else {}
-        )
+        limit: dict[str, Any] = {"max_episode_steps": self.own_step_limit} if self.own_step_limit else {}
         if self.is_pooled:
             return PoolVector(self.name, size, self._maker.kwargs | limit)
         return self._maker.vector(size, limit)
+
+    def make_torchrl(self, size: int) -> list[EnvBase]:
+        """`size` of the user's own TorchRL envs, or one batched env with that many rows."""
+        if self.vectorized:
+            return [self._maker.batched(size)]  # type: ignore[union-attr]
+        return [self._maker.single(keep_limit=True) for _ in range(size)]
+
+    def share_transforms(self) -> None:
+        """For `--collector torchrl`. From now on, `make` gives envs a frozen copy of the shared state."""
+        if self.is_pooled or (self.is_torchrl and self._wrappers):
+            raise InputError(
+                "--collector torchrl takes neither --env-backend envpool, nor Gymnasium's wrappers around a "
+                "TorchRL env. Use transforms, or another collector."
+            )
+        if self.transforms:
+            self.transforms.is_shared = True
+
+    def transform_warnings(self, ranks: int) -> Iterator[str]:
+        state = self.transforms
+        if state and state.changing and not state.is_shared:
+            yield (
+                f"The env's {', '.join(state.changing)} keeps state. Here each env has its own, evaluation "
+                "starts afresh, and none is saved. --collector torchrl shares and saves it."
+            )
+        if not (state and state.is_shared):
+            return
+        if state.unshareable:
+            yield (
+                f"The state of the env's {', '.join(state.unshareable)} cannot be shared or saved, so each "
+                "env has its own. Keep it in buffers that change in place, whatever the batch size."
+            )
+        if state.unfolded:
+            yield (
+                f"load_policy and export cannot apply the env's {', '.join(state.unfolded)}, and need "
+                "observations that have been through it. They apply the normalisers that come last."
+            )
+        if ranks > 1 and state.changing:
+            yield f"Each rank has its own {', '.join(state.changing)}, and that of rank 0 is saved."
 
     def make_on_device(self, size: int, device: Any) -> EnvBase:
         """One batched TorchRL env that lives on `device`."""
@@ -140,7 +190,7 @@ class EnvSource:
     def _make_bare(self) -> gymnasium.Env:
         if self.vectorized:
             return SingleEnv(self.make_vector(1))
-        env = self._maker.single(keep_limit=not self._max_episode_steps)
+        env = self._maker.single(keep_limit=not self.own_step_limit)
         if isinstance(env, gymnasium.Env):
             return env
         if isinstance(env, EnvBase):
@@ -176,6 +226,10 @@ class EnvSource:
                 raise
             cause = str(error).split(" was raised from the environment creator")[0]
             raise InputError(f"Cannot make {self.name}: {cause}. Check --env-kwargs.") from None
+
+
+def _torchrl_env(env: Any) -> Any:
+    return getattr(env.vector if isinstance(env, SingleEnv) else env, "torchrl", None)
 
 
 def _require_stored(named: Sequence[tuple[str, Any]], wrappers: Sequence[Any]) -> None:

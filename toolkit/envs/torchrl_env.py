@@ -21,17 +21,8 @@ class BatchedEnv(EnvBase):
     which builds a TensorDict for each env at each step.
     """
 
-    def __init__(self, source: EnvSource, seeds: Sequence[int]) -> None:
-        self._adopt(EnvBatch(source, seeds))
-
-    @classmethod
-    def _around(cls, batch: EnvBatch) -> "BatchedEnv":
-        env = cls.__new__(cls)
-        env._adopt(batch)
-        return env
-
-    def _adopt(self, batch: EnvBatch) -> None:
-        size = batch.size
+    def __init__(self, source: EnvSource, seeds: Sequence[int], first_index: int = 0) -> None:
+        batch, size = EnvBatch(source, seeds, first_index), len(seeds)
         super().__init__(batch_size=torch.Size([size]))
         self._batch = batch
         first = self._tensordict(self._batch.observations)

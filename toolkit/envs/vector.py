@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from toolkit.envs.batch import EnvBatch, Step
+from toolkit.envs.scores import TASK_REWARD
 from toolkit.envs.single import batched, info_of
 from toolkit.envs.source import EnvSource
 from toolkit.spaces import MASK, Arrays
@@ -42,7 +43,7 @@ class VectorBatch(EnvBatch):
         )
         played, now = ~self._resetting, self._arrays(raw, infos)
         ended, rewards = (terminated | truncated) & played, np.where(played, rewards, 0)
-        self._returns = (self._returns + rewards).tolist()
+        self._returns = (self._returns + infos.pop(TASK_REWARD, rewards)).tolist()
         self.lengths = (self.lengths + played).tolist()
         final = {key: array.copy() for key, array in now.items()} if ended.any() else now
         for row in np.flatnonzero(ended).tolist():

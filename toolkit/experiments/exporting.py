@@ -14,10 +14,11 @@ import torch
 from toolkit.errors import InputError, require_extra
 from toolkit.experiments.outputs import draft_of, output_file
 from toolkit.experiments.tables import aligned
-from toolkit.models.acting import Acting
+from toolkit.graphs.tracing import unchecked_distributions
 from toolkit.models.deployed import Deployed, action_name
+from toolkit.models.policy import normalized_arrays
 from toolkit.run.folder import open_checkpoint
-from toolkit.run.stored import stored_model
+from toolkit.run.stored import stored_model, stored_normalizers
 from toolkit.spaces import MASK, Arrays, Leaf
 
 _BATCH_SIZES, _STEPS, _TOLERANCE = (1, 2, 29), 4, 1e-4
@@ -60,11 +61,13 @@ def export(
     if is_onnx := path.suffix.lower() == ".onnx":
         require_extra("ONNX export", "export", "onnx", "onnxscript", "onnxruntime")
     code = {"network": network, "encoder": encoder}
-    policy = Deployed(stored_model(open_checkpoint(run, checkpoint), "cpu", code, trust_code)).eval()
+    stored = open_checkpoint(run, checkpoint)
+    policy = stored_model(stored, "cpu", code, trust_code).deployed().eval()
+    policy.normalizers = stored_normalizers(stored)
     generator = np.random.default_rng(0)
     inputs = _random_inputs(policy, 3, generator)
     with draft_of(path) as draft:
-        with torch.no_grad(), _quiet():
+        with torch.no_grad(), _quiet(), unchecked_distributions():
             names = list(policy(_tensors(inputs)))
             try:
                 shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in inputs}
@@ -103,17 +106,21 @@ def _write_program(program: Any, inputs: list[str], outputs: list[str], path: Pa
 
 def _check(policy: Deployed, runner: Runner, size: int, generator: np.random.Generator) -> int:
     """Plays both side by side, each with its own recurrent state. Returns how many rows it compared."""
-    spaces, acting, checked = policy.model.spaces, Acting(policy.model, size), 0
+    spaces, acting, checked = policy.agent.spaces, policy.agent.acting(size), 0
     carried: Arrays = {}
     for _ in range(_STEPS):
         inputs = _random_inputs(policy, size, generator)
         typed = spaces.empty_observations(size)
         typed |= {key: inputs[key].astype(array.dtype) for key, array in typed.items() if key in inputs}
-        decision, got = acting.act(typed, None), runner(inputs | carried)
+        decision, got = (
+            acting.act(normalized_arrays(typed, policy.normalizers), None),
+            runner(inputs | carried),
+        )
         expected = {action_name(p): v for p, v in spaces.action_columns(decision["action"]).items()}
-        if policy.model.is_recurrent:
+        if policy.agent.state_size:
             carried, expected["next_state"] = {"state": got["next_state"]}, acting.state
-        clear = _has_no_tie(decision["outputs"], spaces.choices)
+        scores = decision.get("outputs")
+        clear = np.ones(size, bool) if scores is None else _has_no_tie(scores, spaces.choices)
         for name, values in expected.items():
             if not np.allclose(got[name][clear], np.asarray(values)[clear], _TOLERANCE, _TOLERANCE):
                 raise RuntimeError(
@@ -135,13 +142,13 @@ def _has_no_tie(outputs: np.ndarray, choices: list[int]) -> np.ndarray:
 
 
 def _random_inputs(policy: Deployed, size: int, generator: np.random.Generator) -> Arrays:
-    spaces = policy.model.spaces
-    inputs = {leaf.key: _random_values(leaf, size, generator) for leaf in policy.leaves}
+    spaces = policy.agent.spaces
+    inputs = {leaf.key: _random_values(leaf, size, generator) for leaf in policy.agent.actor_leaves}
     if spaces.masked:
         draws = [generator.random((size, count)) for count in spaces.choices]
         inputs[MASK] = np.concatenate([draw >= draw.max(1, keepdims=True) / 2 for draw in draws], 1)
-    if policy.model.is_recurrent:
-        inputs["state"] = np.zeros((size, policy.model.network.state_size), np.float32)
+    if policy.agent.state_size:
+        inputs["state"] = np.zeros((size, policy.agent.state_size), np.float32)
     return inputs
 
 

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from toolkit.config import RunConfig
 from toolkit.errors import InputError
-from toolkit.learn.optimizer import FlatOptimizer
+from toolkit.learn.flat_optimizer import FlatOptimizer
 from toolkit.models import ActorCritic
 from toolkit.recipes import a3c, ppo
 from toolkit.run.checkpoint import load_tensors

@@ -19,9 +19,7 @@ from toolkit.config.fields import Setting
 from toolkit.envs.batch import EnvBatch
 from toolkit.errors import InputError, missing_extra, notice, require_extra
 from toolkit.experiments.outputs import draft_of, output_file
-from toolkit.models import ActorCritic
-from toolkit.models.acting import Acting
-from toolkit.models.distribution import draw_noise
+from toolkit.models import Agent
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.run.evaluation import STEP_LIMIT
 from toolkit.run.folder import open_checkpoint
@@ -80,17 +78,17 @@ def _need_no_display() -> None:
 
 
 def _play(
-    model: ActorCritic, envs: EnvBatch, seeds: list[int], limit: int, generator: np.random.Generator | None
+    model: Agent, envs: EnvBatch, seeds: list[int], limit: int, generator: np.random.Generator | None
 ) -> Iterator[Image.Image]:
     camera = _Camera(envs)
     for number, seed in enumerate(seeds, 1):
         if number > 1:
             envs.reset({0: seed})
-        acting = Acting(model, 1)
+        actor = model.acting(1)
         yield camera.picture()
         for _ in range(limit):
-            noise = acting.scale_noise(draw_noise(envs.spaces, generator, 1)) if generator else None
-            step = envs.step(acting.act(envs.observations, noise)["action"], reset=False)
+            noise = actor.draw([generator], 1)[0] if generator else None
+            step = envs.step(actor.act(envs.observations, noise, envs.is_init)["action"], reset=False)
             yield camera.picture()
             if step.terminated[0] or step.truncated[0]:
                 break

@@ -2,11 +2,15 @@
 
 from toolkit.learn.advantages import add_values, explained_variance, standardize
 from toolkit.learn.learner import Learner
+from toolkit.learn.off_policy import OffPolicyConfig
 from toolkit.learn.replay import ReplayMemory, batch_buffer, passes
+from toolkit.learn.update import Update
 
 __all__ = [
     "Learner",
+    "OffPolicyConfig",
     "ReplayMemory",
+    "Update",
     "add_values",
     "batch_buffer",
     "explained_variance",

@@ -13,7 +13,8 @@ def add_values(model: ActorCritic, batch: TensorDict) -> TensorDict:
     """A copy of `batch` with scaled rewards, and the values before and after each step.
 
     It is ready for `GAE(value_network=None)`. Where an episode was cut, the next value is that of its real
-    final observation. `current_log_prob` is the density that the model now gives each stored action.
+    final observation. `current_log_prob` is the density that the model now gives each stored action,
+    and `current_distribution` is what `KLPENPPOLoss` measures from.
     """
     batch = batch.copy()
     after = batch["next"]
@@ -24,7 +25,9 @@ def add_values(model: ActorCritic, batch: TensorDict) -> TensorDict:
     last = {key: after[key][where] for key in model.input_keys if key != "is_init"}
     outputs, values, last_values = _forward_both(model, batch, last)
     batch["state_value"] = values
-    batch["current_log_prob"] = model.distribution(outputs).log_prob(batch["action"])
+    distribution = model.distribution(outputs)
+    batch["current_log_prob"] = distribution.log_prob(batch["action"])
+    batch["current_distribution"] = distribution.packed()
     after["state_value"] = values.roll(-1, dims=1).index_put_(where, last_values)
     after["reward"] = model.scale_rewards(after["reward"])
     return batch

@@ -1,4 +1,4 @@
-"""Turning a function of tensors into one compiled graph. All calls into torch's private compiler are here."""
+"""Compiling a traced graph. All calls into torch's private compiler are here."""
 
 import fcntl
 import hashlib
@@ -7,7 +7,6 @@ import platform
 import re
 import shutil
 import tempfile
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from operator import attrgetter
@@ -20,6 +19,7 @@ from torch import Tensor
 from toolkit.config.cache import cache_folder, keep_newest
 from toolkit.errors import InputError
 from toolkit.graphs.gpu import TensorFunction
+from toolkit.graphs.tracing import NotTraced, first_line
 
 _LIBRARIES_KEPT = 100
 _CPU_OPTIONS = {
@@ -32,53 +32,26 @@ _CPU_OPTIONS = {
 }
 
 
-class NotCompiled(Exception):
-    """Says, in a few words, why a function has to stay eager."""
-
-
-def compile_function(function: TensorFunction, example: Sequence[Tensor]) -> TensorFunction:
-    """`function` for inputs shaped like `example`. It may change its inputs in place; `example` is kept."""
-    device = example[0].device
+def compile_graph(graph: torch.fx.GraphModule, example: Sequence[Tensor]) -> TensorFunction:
+    """`graph` for inputs shaped like `example`. It may change its inputs in place; `example` is kept."""
     compiler = os.environ.get("CXX", "clang++" if os.uname().sysname == "Darwin" else "g++")
-    if device.type == "cpu" and not shutil.which(compiler):
-        raise NotCompiled(f"there is no C++ compiler ({compiler})")
-    with warnings.catch_warnings(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        warnings.simplefilter("ignore")
-        graph = _trace(function, example)
-        try:
-            compiled = _compile(graph, example)
-            actual = _outputs_and_inputs(compiled, example)
-        except InputError as error:
-            raise NotCompiled(f"it has nowhere to keep a library. {str(error).rstrip('.')}") from error
-        except Exception as error:
-            raise NotCompiled(f"compiling failed ({_first_line(error)})") from error
-        # Tracing freezes Python values, so a second eager call shows whether any of them move.
-        for expected, got in zip(_outputs_and_inputs(function, example), actual, strict=True):
-            if (expected.double() - got.double()).norm() > 1e-3 * (1 + expected.double().norm()):
-                raise NotCompiled(
-                    "the network gives other results when traced, so it may be random or stateful"
-                )
-    return compiled
-
-
-def _trace(function: TensorFunction, example: Sequence[Tensor]) -> torch.fx.GraphModule:
-    from torch.fx.experimental.proxy_tensor import make_fx
-
+    if example[0].device.type == "cpu" and not shutil.which(compiler):
+        raise NotTraced(f"there is no C++ compiler ({compiler})")
     try:
-        # Fake tensors have no values, so a branch on one raises instead of being frozen.
-        graph, again = (make_fx(function, tracing_mode="fake")(*example) for _ in range(2))
+        compiled = _compile(graph, example)
+        compiled(*(tensor.detach().clone() for tensor in example))  # a missing kernel shows only now
+    except InputError as error:
+        raise NotTraced(f"it has nowhere to keep a library. {str(error).rstrip('.')}") from error
     except Exception as error:
-        raise NotCompiled(f"the network cannot be traced ({_first_line(error)})") from error
-    if graph.code != again.code:
-        raise NotCompiled("the network depends on Python values that change between calls")
-    return graph
+        raise NotTraced(f"compiling failed ({first_line(error)})") from error
+    return compiled
 
 
 def _compile(graph: torch.fx.GraphModule, example: Sequence[Tensor]) -> TensorFunction:
     # `torch.compile` would add guards and a Python frame that cost half as much as a small update.
     from torch import _inductor
 
-    inputs: list[Any] = [tensor.clone() for tensor in example]
+    inputs: list[Any] = [tensor.detach().clone() for tensor in example]
     if inputs[0].device.type != "cpu":
         with torch.no_grad():
             return _inductor.compile(graph, inputs, {"compile_threads": 1})
@@ -110,12 +83,3 @@ def _fingerprint(graph: torch.fx.GraphModule, inputs: Sequence[Tensor]) -> str:
     machine = (torch.__version__, platform.libc_ver(), processor, torch.get_num_threads(), _CPU_OPTIONS)
     described = (graph.code, layouts, [constant.tolist() for constant in constants], machine)
     return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
-
-
-def _outputs_and_inputs(function: TensorFunction, example: Sequence[Tensor]) -> list[Tensor]:
-    inputs = [tensor.clone() for tensor in example]
-    return [*function(*inputs), *inputs]
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:120]

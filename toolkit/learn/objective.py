@@ -1,61 +1,88 @@
 """A model and a TorchRL loss as one function of a batch."""
 
-from collections.abc import Sequence
+import types
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torchrl.objectives import PPOLoss
 
-from toolkit.models import ActorCritic
+from toolkit.graphs.tracing import unchecked_entropy
+from toolkit.models import ActorCritic, Agent
+from toolkit.models.cores import unrolling
 
-_METRICS = {
-    "loss_objective": "loss_policy",
-    "loss_critic": "loss_value",
-    "entropy": "entropy",
-    "clip_fraction": "clip_fraction",
-}
+_RENAMED = {"loss_objective": "loss_policy", "loss_critic": "loss_value"}
+_NOT_LOGGED = ("ESS", "kl_approx", "mean_ratio", "max_ratio", "explained_variance")  # `kl` says as much
 
 
-class Objective(nn.Module):
-    """Sums a loss's `loss_*` outputs, and picks out the ones to log."""
+class Objective:
+    """Sums a loss's outputs that are named `loss` or `loss_*`, and logs every output."""
 
-    def __init__(self, model: ActorCritic, loss: Any, bf16: bool) -> None:
-        super().__init__()
-        self._bf16 = bf16
-        if getattr(loss, "functional", False):
+    def __init__(self, model: Agent, loss: Any, bf16: bool) -> None:
+        self.model, self.loss, self._bf16 = model, loss.to(model.device), bf16
+        self._actor: Any = model.actor if isinstance(model, ActorCritic) else None
+        if self._actor is not None and hasattr(loss, "entropy_bonus"):
+            loss.entropy_bonus = True  # A2CLoss would not report the entropy when its weight is zero
+        if isinstance(loss, PPOLoss) and type(loss)._get_entropy is PPOLoss._get_entropy:
+            loss._get_entropy = types.MethodType(unchecked_entropy, loss)  # a GPU would be waited for
+
+    def __call__(self, batch: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
+        model = self.model
+        with unrolling(model, torch.compiler.is_compiling()):
+            if isinstance(model, ActorCritic):
+                terms = self._built_in(model.with_outputs(batch, self._bf16))
+            else:
+                with torch.autocast(model.device.type, torch.bfloat16, self._bf16, cache_enabled=False):
+                    terms = self.loss(batch.copy())
+        summed = [term for key, term in terms.items() if key == "loss" or key.startswith("loss_")]
+        if not summed:
             raise ValueError(
-                "Build the loss with functional=False, so that it reads the model's own weights."
+                f"The loss returns no `loss` or `loss_*` to minimise, only {list(terms.keys())}."
             )
-        self.model, self.loss = model, loss.to(model.device)
-        loss.entropy_bonus = True  # A2CLoss would not report the entropy when its weight is zero
-        if hasattr(loss, "_get_entropy"):
-            # PPOLoss branches on whether the entropy is finite, which stops tracing. Ours always is.
-            loss._get_entropy = lambda distribution, adv_shape: distribution.entropy().unsqueeze(-1)
-
-    def forward(self, batch: TensorDict) -> tuple[Tensor, dict[str, Tensor]]:
-        batch = self.model.with_outputs(batch, self._bf16)
-        terms = self.loss(batch)
-        if (played := batch.get(("collector", "mask"), None)) is not None:  # the loss reports padding too
-            terms["entropy"] = (
-                self.model.actor.get_dist(batch).entropy() * played
-            ).sum() / played.sum().clamp_min(1)
-        total = torch.stack([term for key, term in terms.items() if key.startswith("loss_")]).sum()
-        metrics = {"loss": total} | {name: terms[key] for key, name in _METRICS.items() if key in terms}
-        if "mean_ratio" in terms:
+        total = torch.stack(summed).sum()
+        hidden = _NOT_LOGGED if isinstance(self.loss, PPOLoss) else ()
+        metrics = {_RENAMED.get(key, key): term for key, term in terms.items() if key not in hidden}
+        if "mean_ratio" in terms and "kl_approx" in terms:
             # mean(ratio - 1 - log ratio): unlike the loss's own estimate, it is never negative.
             metrics["kl"] = terms["mean_ratio"] - 1 + terms["kl_approx"]
-        return total, {name: value.detach() for name, value in metrics.items()}
+        return total, metrics | {"loss": total}
 
-    def with_stand_ins(
-        self,
-        parameters: Sequence[Tensor],
-        stand_ins: Sequence[Tensor],
-        buffers: dict[str, Tensor],
-        batch: TensorDict,
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """`forward`, reading other tensors in place of `parameters` and the buffers, as tracing needs."""
-        names = {id(parameter): name for name, parameter in self.named_parameters()}
-        weights = {names[id(own)]: other for own, other in zip(parameters, stand_ins, strict=True)}
-        # The loss holds the model again, and tying would leave the stand-ins in it afterwards.
-        return torch.func.functional_call(self, weights | buffers, (batch,), tie_weights=False)
+    def _built_in(self, batch: TensorDict) -> Any:
+        terms = self.loss(batch)
+        played = batch.get(("collector", "mask"), None)
+        if played is not None and "entropy" in terms:  # the loss reports padding too
+            entropy = self._actor.get_dist(batch).entropy()
+            terms["entropy"] = (entropy * played).sum() / played.sum().clamp_min(1)
+        return terms
+
+
+class LossState:
+    """What a loss holds besides the model: its own networks, and the buffers that have changed.
+
+    A buffer that still has its first value is a setting, which may differ on resume.
+    """
+
+    def __init__(self, loss: nn.Module, model: nn.Module) -> None:
+        self._loss, self._model = loss, model
+        self._first = {name: own.clone() for name, own in self._tensors().items() if own.ndim == 0}
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [own for own in self._tensors().values() if isinstance(own, nn.Parameter)]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {
+            name: own.detach()
+            for name, own in self._tensors().items()
+            if isinstance(own, nn.Parameter) or name not in self._first or own != self._first[name]
+        }
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        for name, own in self._tensors().items():
+            own.detach().copy_(state.get(name, own).detach())
+
+    def _tensors(self) -> dict[str, Tensor]:
+        models = {id(tensor) for tensor in [*self._model.parameters(), *self._model.buffers()]}
+        found = [*self._loss.named_parameters(), *self._loss.named_buffers()]
+        return {name: tensor for name, tensor in found if id(tensor) not in models and not tensor.is_meta}

@@ -11,10 +11,12 @@ from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 
 from toolkit.errors import InputError
-from toolkit.models import ActorCritic
+from toolkit.models import Agent
+from toolkit.parallel import Ranks
 
 # TorchRL announces each new storage on standard output, which is for results.
 logging.getLogger("torchrl").addFilter(lambda record: "Initialized Lazy" not in record.getMessage())
+_DRAWN_AT_ONCE = 32 << 20  # bytes
 
 
 def batch_buffer(size: int, device: torch.device) -> TensorDictReplayBuffer:
@@ -38,14 +40,16 @@ def passes(buffer: TensorDictReplayBuffer, epochs: int, minibatch: int) -> Itera
 class ReplayMemory:
     """The last `frames` frames, as rows of `steps` steps, for one thread to fill as another samples.
 
-    It stays on the CPU, in the dtypes that it was given.
+    It stays on the CPU, in the dtypes that it was given. For single steps, extend it with a flattened batch.
+    With `ranks`, each holds the frames of all and draws its own samples, so a checkpoint loses none.
     """
 
     bulky = True  # a run saves it in its checkpoints, but does not copy it between them
 
-    def __init__(self, model: ActorCritic, frames: int, steps: int) -> None:
+    def __init__(self, model: Agent, frames: int, steps: int, ranks: Ranks | None = None) -> None:
+        self._ranks, self._device, self._owed = ranks or Ranks(), model.device, 0.0
         # Saving makes a second copy.
-        needed = 2 * frames * (model.spaces.frame_bytes + 8 * model.network.state_size)
+        needed = 2 * frames * (model.spaces.frame_bytes + 8 * model.state_size)
         if needed > (total := psutil.virtual_memory().total):
             raise InputError(
                 f"A replay memory of {frames:,} frames needs about {needed / 2**30:,.1f} GiB, and this "
@@ -53,6 +57,7 @@ class ReplayMemory:
             )
         self._steps, self._capacity, self._written = steps, max(1, frames // steps), 0
         self._buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(self._capacity))
+        self._row_bytes = steps * model.spaces.frame_bytes
         self._lock = threading.Lock()
 
     @property
@@ -60,14 +65,38 @@ class ReplayMemory:
         return min(self._written, self._capacity) * self._steps
 
     def extend(self, batch: TensorDict) -> None:
-        rows = batch[-self._capacity :].copy()
-        with self._lock:
-            self._buffer.extend(rows)
-            self._written += len(rows)
+        if batch.ndim == 1 and (played := batch.get(("collector", "mask"), None)) is not None:
+            batch = batch[played].exclude("collector")
+        if batch.ndim == 1:
+            batch = batch.exclude("policy_version")  # it starts anew on resume
+        if self._ranks.size > 1:
+            shares = self._ranks.gather((batch.cpu().to_dict(), batch.shape))
+            batch = torch.cat([TensorDict(*share) for share in shares])
+        if len(batch):
+            self._write(batch)
+
+    def samples(self, frames: float, minibatch: int) -> Iterator[TensorDict]:
+        """Minibatches of `minibatch` frames, on the model's device, until `frames` have been given.
+
+        What is left over counts towards the next call. They are drawn many at once, because a draw costs as
+        much as a small compiled update.
+        """
+        rows = max(1, minibatch // self._steps)
+        count, self._owed = divmod(self._owed + frames, rows * self._steps)
+        for start in range(0, int(count), at_once := max(1, _DRAWN_AT_ONCE // self._row_bytes // rows)):
+            yield from (
+                self.sample(rows * min(at_once, int(count) - start))
+                .exclude("index")
+                .to(self._device)
+                .split(rows)
+            )
 
     def sample(self, rows: int) -> TensorDict:
         with self._lock:
-            return self._buffer.sample(rows)
+            if self._ranks.size == 1:
+                return self._buffer.sample(rows)
+            # Every rank draws for all, so that their generators stay alike and one checkpoint restores them.
+            return self._buffer[torch.randint(len(self._buffer), (self._ranks.size, rows))[self._ranks.rank]]
 
     def state_dict(self) -> dict[str, Any]:
         with self._lock:
@@ -76,13 +105,20 @@ class ReplayMemory:
                 if self._written
                 else {}
             )
-            return {"rows": rows, "written": self._written}
+            return {"rows": rows, "written": self._written, "owed": self._owed}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Each row goes back to its place, so the same random draws pick the same rows."""
+        self._owed = state.get("owed", 0.0)
         if state["written"]:
             rows = TensorDict(state["rows"], state["rows"]["env"].shape)
-            self.extend(rows)
+            self._write(rows)
             if cursor := state["written"] % self._capacity * (state["written"] > self._capacity):
-                self.extend(rows[:cursor])  # moves the writer on to the oldest row
+                self._write(rows[:cursor])  # moves the writer on to the oldest row
             self._written = state["written"]
+
+    def _write(self, batch: TensorDict) -> None:
+        rows = batch[-self._capacity :].copy()
+        with self._lock:
+            self._buffer.extend(rows)
+            self._written += len(rows)

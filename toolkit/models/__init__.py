@@ -1,6 +1,10 @@
-"""Networks, their action distribution and normalisers, and the deployable policy."""
+"""Agents, the built-in network and its parts, and the deployable policy."""
 
 from toolkit.models.actor_critic import ActorCritic
+from toolkit.models.agent import Agent
+from toolkit.models.features import Features
 from toolkit.models.policy import Policy
+from toolkit.models.tensordict_agent import TensorDictAgent
+from toolkit.spaces import Spaces
 
-__all__ = ["ActorCritic", "Policy"]
+__all__ = ["ActorCritic", "Agent", "Features", "Policy", "Spaces", "TensorDictAgent"]

@@ -1,18 +1,21 @@
-"""The model that every recipe trains, and its two faces for TorchRL's losses."""
+"""The built-in model, and its two faces for TorchRL's losses."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModuleBase
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 
 from toolkit.config.files import from_stored, to_stored
+from toolkit.graphs.gpu import GpuOptions
+from toolkit.models.acting import Acting, DeviceActing
+from toolkit.models.agent import Actor, Agent, DeviceActor
 from toolkit.models.architecture import Architecture
 from toolkit.models.custom import CustomNetwork
-from toolkit.models.distribution import ActionDistribution
+from toolkit.models.distribution import ActionDistribution, choose_tensors
 from toolkit.models.encoders import Encoder
 from toolkit.models.normalizer import CLIP, RunningMoments
 from toolkit.models.siamese import Siamese
@@ -23,14 +26,17 @@ from toolkit.spaces import MASK, Spaces
 _OUTPUTS, _VALUE = "_outputs", "_value"
 
 
-class ActorCritic(nn.Module):
+class ActorCritic(Agent):
     """A network with its action distribution and normalisers. It reads raw observations."""
 
     def __init__(self, spaces: Spaces, architecture: Architecture) -> None:
         super().__init__()
         self.spaces, self.architecture = spaces, architecture
         self.network = _make_network(spaces, architecture)
-        self.is_recurrent = self.network.state_size > 0
+        self.state_size = self.network.state_size
+        self.is_recurrent = self.state_size > 0
+        private = spaces.leaves_under(architecture.critic_keys, "--critic-keys")
+        self.actor_leaves = [leaf for leaf in spaces.leaves if leaf not in private]
         self.input_keys = [*spaces.empty_observations(0), *["core_state", "is_init"] * self.is_recurrent]
         count = 1 if architecture.shared_std else spaces.continuous
         first_log_std = torch.full((count,), architecture.log_std / architecture.log_std_scale)
@@ -44,17 +50,13 @@ class ActorCritic(nn.Module):
 
     @property
     def actor(self) -> TensorDictModuleBase:
-        """The policy, for a TorchRL loss with `functional=False` or for a collector."""
+        """The policy, for a TorchRL loss or collector."""
         return _Actor(self)
 
     @property
     def critic(self) -> TensorDictModuleBase:
-        """The value function, for a TorchRL loss with `functional=False`."""
+        """The value function, for a TorchRL loss."""
         return _Critic(self)
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
 
     def forward(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The action distribution's parameters and the value, at every step of `batch`."""
@@ -66,9 +68,21 @@ class ActorCritic(nn.Module):
         outputs, state = self.network.act(inputs)
         return self._finished(outputs, inputs), state
 
-    def _flat_outputs(self, keys: Sequence[str], *tensors: Tensor) -> list[Tensor]:
-        """`outputs` as a function of tensors alone, for a CUDA graph. A missing state is left out."""
-        return [part for part in self.outputs(dict(zip(keys, tensors, strict=True))) if part is not None]
+    def acting(self, envs: int, gpu: GpuOptions = GpuOptions()) -> Actor:
+        return Acting(self, envs, gpu)
+
+    def acting_on_device(self, envs: int, gpu: GpuOptions = GpuOptions()) -> DeviceActor:
+        return DeviceActing(self, envs, gpu)
+
+    def greedy(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        outputs, state = self.outputs(inputs)
+        return choose_tensors(self.spaces, outputs), state
+
+    def value(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
+        return self.unscale_value(self(inputs)[1]) if self.architecture.critic else None
+
+    def metrics(self) -> dict[str, Tensor]:
+        return {} if (std := self.action_std()) is None else {"policy_std": std.mean()}
 
     def _finished(self, outputs: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
         if not (self.spaces.masked or self.architecture.squash_mean):
@@ -85,7 +99,22 @@ class ActorCritic(nn.Module):
         """With `bf16` the network runs in bfloat16. The distribution and the loss stay in float32."""
         with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if bf16 else nullcontext():
             outputs, value = self(batch)
-        return batch.copy().set(_OUTPUTS, outputs.float()).set(_VALUE, value.float())
+        results = {_OUTPUTS: outputs.float(), _VALUE: value.float()}
+        for result in results.values():
+            vars(result)["_sources"] = [(source, source._version) for source in self._sources(batch)]
+        return batch.copy().update(results)
+
+    def _sources(self, batch: TensorDict) -> list[Tensor]:
+        return [*(batch.get(key) for key in self.input_keys), *self.parameters()]
+
+    def _result(self, batch: TensorDict, key: str) -> Tensor:
+        """What `with_outputs` left, unless the loss has altered the inputs or swapped the weights."""
+        kept = batch.get(key, None)
+        if sources := getattr(kept, "_sources", None):
+            pairs = zip(sources, self._sources(batch), strict=True)
+            if all(old is now and version == now._version for (old, version), now in pairs):
+                return kept if torch.is_grad_enabled() else kept.detach()
+        return self(batch)[key == _VALUE]
 
     def distribution(self, outputs: Tensor) -> ActionDistribution:
         return ActionDistribution(self.spaces, outputs, self._log_std())
@@ -99,12 +128,7 @@ class ActorCritic(nn.Module):
         """The parameters that have no effect on actions."""
         return self.network.critic_parameters()
 
-    def observe(self, batch: TensorDict, total: Callable[[Tensor], Tensor] = lambda sums: sums) -> None:
-        """Add a collected batch to the normalisers. `total` sums over ranks, so that they stay the same."""
-        self.add_statistics([total(sums) for sums in self.statistics(batch)])
-
     def statistics(self, batch: TensorDict) -> list[Tensor]:
-        """Each normaliser's sums over a batch."""
         played = batch.get(("collector", "mask"), None)
         columns = [encoder.vectors(batch) for encoder in self._normalized_encoders()]
         if self.return_moments is not None:
@@ -164,10 +188,15 @@ class _Actor(TensorDictModuleBase):
         self.in_keys = [*model.input_keys, _OUTPUTS]
         self.out_keys = ["action", "action_log_prob"]
         self.dist_sample_keys, self.log_prob_keys = ["action"], ["action_log_prob"]
+        # `KLPENPPOLoss` looks for such a module, only to learn which key holds the old distribution.
+        self.old = ProbabilisticTensorDictModule(["current_distribution"], ["action"])
 
     def get_dist(self, batch: TensorDict) -> ActionDistribution:
-        outputs = batch.get(_OUTPUTS, None)
-        return self.model.distribution(self.model(batch)[0] if outputs is None else outputs)
+        return self.model.distribution(self.model._result(batch, _OUTPUTS))
+
+    def build_dist_from_params(self, batch: TensorDict) -> ActionDistribution:
+        """The policy as it was when `add_values` ran, for `KLPENPPOLoss`."""
+        return ActionDistribution.unpacked(self.model.spaces, batch["current_distribution"])
 
     def forward(self, batch: TensorDict) -> TensorDict:
         distribution = self.get_dist(batch)
@@ -183,5 +212,4 @@ class _Critic(TensorDictModuleBase):
         self.out_keys = ["state_value"]
 
     def forward(self, batch: TensorDict) -> TensorDict:
-        value = batch.get(_VALUE, None)
-        return batch.set("state_value", self.model(batch)[1] if value is None else value)
+        return batch.set("state_value", self.model._result(batch, _VALUE))

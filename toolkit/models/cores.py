@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
+from toolkit.graphs.tracing import NotTraced
+
 _MOST_PADDING = 4
+_MOST_UNROLLED = 32  # compiling takes longer with each
 
 
 class GRU(nn.GRU):
@@ -90,6 +93,8 @@ class Core(nn.Module):
             return self.rnn(PackedSequence(inputs.float(), batch_sizes), self._hidden(first))[0].data
 
     def _unrolled(self, inputs: Tensor, state: Tensor, is_init: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() and self.rnn.num_layers * inputs.shape[1] > _MOST_UNROLLED:
+            raise NotTraced(f"its core would unroll to over {_MOST_UNROLLED} steps of a layer")
         outputs = []
         for features, starts in zip(inputs.unbind(1), is_init.unbind(1), strict=True):
             output, state = self.step(features, state * ~starts.unsqueeze(1))

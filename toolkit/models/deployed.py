@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from toolkit.models.actor_critic import ActorCritic
 from toolkit.spaces import MASK, Path, Spaces
+
+if TYPE_CHECKING:
+    from toolkit.models.agent import Agent
+
+# What a TorchRL env's transforms did to each observation key in training, as (shift, scale).
+Normalizers = Mapping[str, tuple[Tensor, Tensor]]
 
 
 def action_name(path: Path) -> str:
@@ -20,25 +25,30 @@ def action_name(path: Path) -> str:
 class Deployed(nn.Module):
     """The greedy policy. Every input and output has a batch dimension first."""
 
-    def __init__(self, model: ActorCritic) -> None:
+    def __init__(self, agent: "Agent") -> None:
         super().__init__()
-        self.model, spaces = model, model.spaces
-        private = spaces.leaves_under(model.architecture.critic_keys, "--critic-keys")
-        self.leaves = [leaf for leaf in spaces.leaves if leaf not in private]
-        self.legal = LegalActions(spaces)
+        self.agent, self.legal = agent, LegalActions(agent.spaces)
+        self.normalizers: Normalizers = {}
 
     def forward(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        spaces = self.model.spaces
-        typed = {leaf.key: inputs[leaf.key].to(_torch_type(leaf.dtype)) for leaf in self.leaves}
-        typed |= {MASK: inputs[MASK]} if spaces.masked else {}
-        typed |= {"core_state": inputs["state"]} if self.model.is_recurrent else {}
-        outputs, state = self.model.outputs(typed)
-        results = self.legal(outputs)
+        agent = self.agent
+        typed = {leaf.key: inputs[leaf.key].to(_torch_type(leaf.dtype)) for leaf in agent.actor_leaves}
+        typed |= {MASK: inputs[MASK]} if agent.spaces.masked else {}
+        typed |= {"core_state": inputs["state"]} if agent.state_size else {}
+        rows, state = agent.greedy(normalized(typed, self.normalizers))
+        results = self.legal(rows)
         return results if state is None else results | {"next_state": state}
 
 
+def normalized(observations: Mapping[str, Tensor], normalizers: Normalizers) -> dict[str, Tensor]:
+    return {
+        key: ((value - normalizers[key][0]) / normalizers[key][1]).float() if key in normalizers else value
+        for key, value in observations.items()
+    }
+
+
 class LegalActions(nn.Module):
-    """From a batch of a network's outputs to the most likely value of each leaf of the action."""
+    """From a batch of action rows to a legal value of each leaf of the action."""
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
@@ -47,17 +57,12 @@ class LegalActions(nn.Module):
             (_Clipped if isinstance(space, Box) else _Chosen)(space) for _, space in spaces.action_parts
         )
 
-    def forward(self, outputs: Tensor) -> dict[str, Tensor]:
-        spaces = self._spaces
-        pieces = outputs.split([*spaces.choices, *[1] * spaces.continuous], 1)
-        logits, means = iter(pieces[: len(spaces.choices)]), iter(pieces[len(spaces.choices) :])
-        results = {}
-        for (path, space), part in zip(spaces.action_parts, self.parts, strict=True):
-            columns = [
-                next(means) if isinstance(space, Box) else next(logits).argmax(1, keepdim=True)
-                for _ in range(math.prod(space.shape))
-            ]
-            values = torch.cat(columns, 1).reshape(-1, *space.shape)
+    def forward(self, rows: Tensor) -> dict[str, Tensor]:
+        results, starts = {}, {False: 0, True: len(self._spaces.choices)}
+        for (path, space), part in zip(self._spaces.action_parts, self.parts, strict=True):
+            start = starts[is_box := isinstance(space, Box)]
+            starts[is_box] += math.prod(space.shape)
+            values = rows[:, start : starts[is_box]].reshape(-1, *space.shape)
             results[action_name(path)] = part(values).to(_torch_type(space.dtype))
         return results
 
@@ -86,7 +91,7 @@ class _Chosen(nn.Module):
         self.register_buffer("start", torch.tensor(np.asarray(getattr(space, "start", 0), np.int64)))
 
     def forward(self, indices: Tensor) -> Tensor:
-        return indices + self.start
+        return indices.long() + self.start
 
 
 def _torch_type(dtype: Any) -> torch.dtype:

@@ -26,6 +26,17 @@ class ActionDistribution(torch.distributions.Distribution):
         *logits, self._mean = outputs.split([*spaces.choices, spaces.continuous], -1)
         self._log_probs = [part.log_softmax(-1) for part in logits]
 
+    def packed(self) -> Tensor:
+        """All the parameters, as one row for each step."""
+        if self._log_std is None:
+            return self._outputs
+        return torch.cat([self._outputs, self._log_std.expand_as(self._mean)], -1)
+
+    @classmethod
+    def unpacked(cls, spaces: Spaces, rows: Tensor) -> "ActionDistribution":
+        outputs, log_std = rows.split([spaces.output_width, spaces.continuous], -1)
+        return cls(spaces, outputs, log_std if spaces.continuous else None)
+
     def log_prob(self, value: Tensor) -> Tensor:
         terms = [part.gather(-1, value[..., i : i + 1].long()) for i, part in enumerate(self._log_probs)]
         if self._log_std is not None:
@@ -48,6 +59,15 @@ class ActionDistribution(torch.distributions.Distribution):
         return torch.as_tensor(choose(self._spaces, outputs.cpu().numpy() + noise), device=outputs.device)
 
 
+@torch.distributions.register_kl(ActionDistribution, ActionDistribution)
+def _divergence(p: ActionDistribution, q: ActionDistribution) -> Tensor:
+    terms = [own.exp() * (own - other) for own, other in zip(p._log_probs, q._log_probs, strict=True)]
+    if p._log_std is not None and q._log_std is not None:
+        spread = (2 * p._log_std).exp() + (p._mean - q._mean).square()
+        terms.append(q._log_std - p._log_std + 0.5 * spread * (-2 * q._log_std).exp() - 0.5)
+    return torch.cat(terms, -1).sum(-1)
+
+
 def draw_noise(spaces: Spaces, generator: np.random.Generator, *batch: int) -> np.ndarray:
     """Noise to add to a network's outputs: Gumbel for logits, so that their argmax is a sample."""
     gumbel = generator.gumbel(size=(*batch, sum(spaces.choices)))
@@ -65,3 +85,21 @@ def choose(spaces: Spaces, outputs: np.ndarray) -> np.ndarray:
     if spaces.continuous:
         actions[..., len(spaces.choices) :] = outputs[..., start:]
     return actions
+
+
+def choose_tensors(spaces: Spaces, outputs: Tensor) -> Tensor:
+    *logits, means = outputs.split([*spaces.choices, spaces.continuous], -1)
+    choices = [part.argmax(-1, keepdim=True) for part in logits]
+    return torch.cat([*(choice.float() for choice in choices), means] if spaces.continuous else choices, -1)
+
+
+def uniform_actions(
+    spaces: Spaces, generator: np.random.Generator, count: int, masks: np.ndarray | None
+) -> np.ndarray:
+    """Action rows that are uniform over the legal ones. An unbounded value is standard normal."""
+    noise, (low, high) = draw_noise(spaces, generator, count), spaces.limits
+    if masks is not None:
+        noise[:, : sum(spaces.choices)][~masks] = -np.inf
+    values, bounded = noise[:, sum(spaces.choices) :], np.isfinite([low, high]).all(0)
+    values[:, bounded] = generator.uniform(low[bounded], high[bounded], (count, bounded.sum()))
+    return choose(spaces, noise)

@@ -1,15 +1,17 @@
 """The built-in MLP's actor in NumPy. For a few envs, torch's dispatch costs several times the arithmetic."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import nn
 
-from toolkit.models.actor_critic import ActorCritic
 from toolkit.models.normalizer import CLIP
 from toolkit.models.towers import Towers
 from toolkit.spaces import MASK, Arrays
+
+if TYPE_CHECKING:
+    from toolkit.models.actor_critic import ActorCritic
 
 # Past this many multiplications in a layer torch is as fast, and NumPy's BLAS would start threads of its own.
 _LARGEST_PRODUCT = 2**18
@@ -20,14 +22,14 @@ _ACTIVATIONS: dict[type, _Layer] = {nn.Tanh: np.tanh, nn.ReLU: lambda values: np
 class NumpyActor:
     """It reads the model's own memory, so it follows every update."""
 
-    def __init__(self, model: ActorCritic) -> None:
+    def __init__(self, model: "ActorCritic") -> None:
         self._model = model
         network: Any = model.network
         self._network, self._first_weight = network, network.actor[0].weight
         self._address = 0
 
     @staticmethod
-    def suits(model: ActorCritic, envs: int) -> bool:
+    def suits(model: "ActorCritic", envs: int) -> bool:
         network, architecture = model.network, model.architecture
         if type(network) is not Towers or network.trunk is not None or model.device.type != "cpu":
             return False

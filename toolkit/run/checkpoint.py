@@ -4,6 +4,7 @@ import os
 import pickle
 import warnings
 import zipfile
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +12,16 @@ from typing import IO, Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from toolkit.errors import InputError
 
 FORMAT_VERSION = 1
 _MAX_METADATA_BYTES = 16 << 20
 _REQUIRED = {"recipe", "config", "model", "model_state_dict", "optimizer_state_dict", "frames", "epochs"}
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device)
+# Names in `tracked` that no keyword can take.
+ENV_TRANSFORMS, LEARNERS_LOSS = "env.transforms", "learner.loss"
 Checkpoint = dict[str, Any]
 
 
@@ -90,26 +95,46 @@ def load_tensors(path: Path) -> Any:
         raise Damaged(f"{path} is damaged, or is not a torch file.") from None
 
 
-def snapshot(state: Any) -> Any:
-    """A CPU copy of `state` that later training cannot change. It refuses NaN and infinite tensors."""
-    if isinstance(state, np.ndarray):
-        return torch.tensor(state)
+def storable(state: Any, name: str, copy: bool = True) -> Any:
+    """`state` in the types that `read_checkpoint` accepts. With `copy`, later training cannot change it.
+
+    NumPy's arrays become tensors, and its scalars Python's. `name` says where `state` is, for a refusal.
+    """
+    if type(state) in _PLAIN:
+        return state
+    if isinstance(state, np.generic):
+        return storable(state.item(), name)
+    if isinstance(state, np.ndarray) and state.dtype.kind in "biufc":
+        return torch.from_numpy(state.copy())
     if isinstance(state, torch.Tensor):
-        copy = state.detach().to("cpu", copy=True)
-        if copy.is_floating_point() and not copy.isfinite().all():
+        return state.detach().as_subclass(torch.Tensor).to("cpu", copy=copy)
+    if isinstance(state, Mapping):
+        items = {storable(k, name): storable(v, f"{name}.{k}", copy) for k, v in state.items()}
+        if not hasattr(state, "_metadata"):
+            return items
+        kept = OrderedDict(items)  # TensorDicts and modules keep their shapes and versions there
+        vars(kept)["_metadata"] = storable(state._metadata, name)
+        return kept
+    for kind in (list, tuple, set):
+        if isinstance(state, kind):
+            return kind(storable(item, name, copy) for item in state)
+    raise InputError(
+        f"{name} holds a {type(state).__name__}, which a checkpoint cannot. Have its state_dict return "
+        "tensors, arrays, numbers and text, in dicts, lists and tuples."
+    )
+
+
+def require_finite(state: Any, may_be_infinite: bool) -> None:
+    for leaf in tree_leaves(state):
+        is_float = isinstance(leaf, torch.Tensor) and leaf.is_floating_point()
+        if is_float and (leaf.isnan().any() if may_be_infinite else not leaf.isfinite().all()):
             raise FloatingPointError(
                 "The weights or the optimiser's state are NaN or infinite. Try a lower --lr."
             )
-        return copy
-    if isinstance(state, Mapping):
-        return {key: snapshot(value) for key, value in state.items()}
-    if isinstance(state, list | tuple):
-        return type(state)(snapshot(item) for item in state)
-    return state
 
 
 def as_numpy(state: Any) -> Any:
-    """Undo `snapshot` for nested dicts that held NumPy arrays."""
+    """Undo `storable` for nested dicts that held NumPy arrays."""
     if isinstance(state, Mapping):
         return {key: as_numpy(value) for key, value in state.items()}
     return state.numpy() if isinstance(state, torch.Tensor) else state

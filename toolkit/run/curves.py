@@ -10,8 +10,8 @@ from toolkit.run.metrics import Row
 
 _PANELS = {
     "Return": {"episode_return": "training", "eval_return": "evaluation"},
-    "Policy loss": {"loss_policy": ""},
-    "Value loss": {"loss_value": ""},
+    "Policy loss": {"loss_policy": "", "loss_actor": ""},
+    "Value loss": {"loss_value": "", "loss_qvalue": ""},
     "Entropy": {"entropy": ""},
     "Explained variance": {"explained_variance": ""},
     "Frames a second": {"fps": ""},
@@ -33,10 +33,12 @@ def draw_curves(rows: Sequence[Row], title: str, path: Path) -> None:
         axes = figure.add_subplot(2, columns, position, title=name, xlabel="frames")
         for key, label in lines.items():
             points = np.array([(row["frames"], row[key]) for row in rows if key in row]).reshape(-1, 2)
+            if not (len(points) or label):
+                continue
             if len(points) > _MOST_POINTS:
                 points = np.array([part.mean(0) for part in np.array_split(points, _MOST_POINTS)])
             axes.plot(*points.T, "o-" if len(points) < 30 else "-", label=label, linewidth=1.2, markersize=4)
-        if len(lines) > 1:
+        if any(lines.values()):
             axes.legend(frameon=False)
         if "explained_variance" in lines:
             axes.set_ylim(-1, 1.05)

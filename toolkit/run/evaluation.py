@@ -12,9 +12,8 @@ import torch
 from toolkit.envs import EnvSource
 from toolkit.envs.batch import EnvBatch, Episode
 from toolkit.errors import notice
-from toolkit.models import ActorCritic
-from toolkit.models.acting import Acting
-from toolkit.models.distribution import draw_noise
+from toolkit.models import Agent
+from toolkit.models.agent import Actor
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.run.checkpoint import replacing
 
@@ -23,7 +22,7 @@ _ENVS_AT_ONCE = 16
 
 
 def play_episodes(
-    model: ActorCritic,
+    model: Agent,
     source: EnvSource,
     count: int,
     seed: int,
@@ -44,7 +43,7 @@ def play_episodes(
             group = seeds[start : start + envs.size]
             if start:
                 envs.reset(dict(enumerate(group)))
-            episodes += _play_one_each(Acting(model, envs.size), envs, len(group), limit, generator, beat)
+            episodes += _play_one_each(model.acting(envs.size), envs, len(group), limit, generator, beat)
         if picture and (draw := getattr(envs.unwrapped()[0], "draw_episodes", None)):
             with replacing(picture) as file:
                 draw(envs.unwrapped(), file)
@@ -64,7 +63,7 @@ def _global_generators_kept(device: torch.device) -> Iterator[None]:
 
 
 def _play_one_each(
-    acting: Acting,
+    actor: Actor,
     envs: EnvBatch,
     count: int,
     limit: int,
@@ -74,10 +73,8 @@ def _play_one_each(
     playing = list(range(count))
     episodes: dict[int, Episode] = {}
     for _ in range(limit):
-        noise = (
-            None if generator is None else acting.scale_noise(draw_noise(envs.spaces, generator, envs.size))
-        )
-        step = envs.step(acting.act(envs.observations, noise)["action"], playing, reset=False)
+        noise = None if generator is None else actor.draw([generator], envs.size)[:, 0]
+        step = envs.step(actor.act(envs.observations, noise, envs.is_init)["action"], playing, reset=False)
         beat()
         ended = np.flatnonzero(step.terminated | step.truncated).tolist()
         episodes.update(zip(ended, envs.take_episodes(), strict=True))

@@ -18,7 +18,7 @@ from toolkit.collect.rollout import Assignment, Rollout
 from toolkit.envs import EnvSource
 from toolkit.envs.batch import Episode
 from toolkit.learn import Learner
-from toolkit.models import ActorCritic
+from toolkit.models import Agent
 from toolkit.parallel import Ranks, forkserver
 from toolkit.parallel.processes import Link
 from toolkit.run.metrics import Metrics
@@ -38,12 +38,12 @@ class HogwildWorker:
         self,
         link: Link,
         assignment: Assignment,
-        model: ActorCritic,
+        model: Agent,
         shared: dict[str, Tensor],
         counts: Any,
         budget: int,
     ) -> None:
-        self.model = model
+        self.model: Any = model
         self._link, self._assignment, self._shared, self._budget = link, assignment, shared, budget
         self._counts = counts.numpy()  # (frames, updates) for each worker, which alone writes its row
         self._metrics = Metrics()
@@ -58,7 +58,7 @@ class HogwildWorker:
 
     def batches(self, learner: Learner) -> Iterator[TensorDict]:
         """Copy the shared weights and roll out, over and over. `learner.apply` now steps the shared model."""
-        learner._share(self._shared)
+        learner._stepper.share(self._shared)
         rollout = Rollout(self._assignment.make_envs(), self._assignment, self.model)
         statistics: list[Tensor] = []
         try:
@@ -67,7 +67,7 @@ class HogwildWorker:
                     self._pause(rollout.envs.take_episodes(), statistics, learner.compiled)
                     statistics = []
                 version = int(self._counts[:, 1].sum())
-                learner._load_shared(self._shared, ["weights"])
+                learner._stepper.load(self._shared, ["weights"])
                 batch = rollout.play(version, self._link.beat).to(self.model.device)
                 sums = self.model.statistics(batch)
                 statistics = [a + b for a, b in zip(statistics, sums, strict=True)] if statistics else sums
@@ -97,7 +97,7 @@ class Hogwild:
     def __init__(
         self,
         source: EnvSource,
-        model: ActorCritic,
+        model: Agent,
         learner: Learner,
         config: WorkerConfig,
         work: Callable[[HogwildWorker, Any], None],
@@ -114,12 +114,12 @@ class Hogwild:
         self._counts.zero_()
         self._counted = [0, 0]
         self._frames_left = self._config.frames - frames
-        self._shared = self._learner._shared_copy()
+        self._shared = self._learner._stepper.shared_copy()
         model, jobs = copy.deepcopy(self._model).cpu(), []
         for index, share in enumerate(self._assignment.after(frames).split(len(self._counts))):
             shared = self._shared
             if index and not self._share_optimizer:  # checkpoints hold the first worker's statistics
-                shared = self._learner._shared_copy() | {"weights": shared["weights"]}
+                shared = self._learner._stepper.shared_copy() | {"weights": shared["weights"]}
             job = cloudpickle.dumps((self._work, self._config, share, model, self._model.device))
             jobs.append((job, shared, self._counts))
         self._children.start(_work, jobs)
@@ -143,8 +143,8 @@ class Hogwild:
         return Collected(TensorDict({}, [0]), frames, episodes, metrics, updates)
 
     def update_weights(self) -> None:
-        self._learner._load_shared(self._shared, list(self._shared))
-        self._learner._compiled_in_workers = any(report.compiled for report in self._reports)
+        self._learner._stepper.load(self._shared, list(self._shared))
+        self._learner._stepper.compiled_elsewhere = any(report.compiled for report in self._reports)
         per_worker = (report.statistics for report in self._reports if report.statistics)
         totals = [
             torch.from_numpy(np.sum(sums, 0)).to(self._model.device) for sums in zip(*per_worker, strict=True)

@@ -70,6 +70,8 @@ class Keeper:
         """Save for the last time, and return the final evaluation."""
         self._progress.close()
         evaluation = self._evaluate()
+        if not self._state.counters.epochs:  # there was no batch to write a row after
+            self._write_row()
         self._save(self._copy_state())
         self._write_summary(status, self._last_good, evaluation=evaluation)
         self._dashboard.close()
@@ -140,7 +142,7 @@ class Keeper:
         summary |= {
             name: checkpoint[name] for name in ("frames", "wall_s", "epochs", "recipe", "best_return")
         }
-        summary["compiled"] = getattr(self._state.tracked["learner"], "compiled", False)
+        summary["compiled"] = getattr(self._state.tracked.get("learner"), "compiled", False)
         self._folder.write_summary(summary | details | describe_machine(self._device))
 
     def _draw(self) -> None:

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -18,18 +18,20 @@ from toolkit.config.fields import settings_of
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice
 from toolkit.graphs.gpu import upload
-from toolkit.models import ActorCritic
+from toolkit.learn import Learner
+from toolkit.models import ActorCritic, Agent, TensorDictAgent
 from toolkit.parallel.group import Group
 from toolkit.parallel.processes import WorkerFailed
 from toolkit.parallel.seeds import Stream, derive_seed
-from toolkit.run.checkpoint import Checkpoint
+from toolkit.run.checkpoint import ENV_TRANSFORMS, LEARNERS_LOSS, Checkpoint
 from toolkit.run.folder import RunFolder
+from toolkit.run.gaps import warn_of_gaps
 from toolkit.run.hardware import pick_device, require_memory, torch_threads
 from toolkit.run.keeper import Keeper
 from toolkit.run.loggers import require_logger
 from toolkit.run.signals import Signals
 from toolkit.run.state import RunState
-from toolkit.run.stored import require_fit
+from toolkit.run.stored import require_fit, restore_transforms
 from toolkit.run.warm_start import warm_start
 
 
@@ -72,7 +74,7 @@ class Run:
         self._signals = Signals()
         self._collectors = ExitStack()
         self._keeper: Keeper | None = None
-        self._stop_at = config.stop_at
+        self._stop_at, self._has_batches = config.stop_at, False
         self._restarts_left: int = getattr(config, "worker_restarts", 0)
         self._in_hand: list[Collected] = []  # each rank's batch, while it is being trained on
 
@@ -96,15 +98,39 @@ class Run:
         torch.manual_seed(derive_seed(self._config.seed, Stream.WEIGHTS))  # the same on every rank
         return ActorCritic.from_config(self.env.spaces, self._config).to(self.device)
 
-    def track(self, *, model: ActorCritic, learner: Any, **others: Any) -> None:
-        """Save these in every checkpoint, and restore them now on resume. Each has a `state_dict`."""
-        self._state.track({"model": model, "learner": learner, **others})
+    def make_agent(self, make_policy: Callable[..., Any], **arguments: Any) -> TensorDictAgent:
+        """An agent on this run's device, whose policy is `make_policy(run.env.spaces, **arguments)`.
+
+        It seeds torch alike on every rank, so make the other networks after it.
+        """
+        torch.manual_seed(derive_seed(self._config.seed, Stream.WEIGHTS))
+        return TensorDictAgent(make_policy, self.env.spaces, **arguments).to(self.device)
+
+    def track(self, *, model: Agent, learner: Any = None, **others: Any) -> None:
+        """Save these in every checkpoint, and restore them now on resume. Each has a `state_dict`.
+
+        Track a loss that has networks of its own, unless a `Learner` trains it.
+        """
+        parts = {"model": model, **({} if learner is None else {"learner": learner}), **others}
+        if isinstance(learner, Learner):
+            parts[LEARNERS_LOSS] = learner._loss_state
+        if self.env.transforms and self.env.transforms.is_shared:
+            parts[ENV_TRANSFORMS] = self.env.transforms
+        self._state.track(parts)
+        if self.ranks.rank == 0:
+            warn_of_gaps(parts, self.ranks)
         if self._config.init_from and not self._state.is_resumed:
             warm_start(model, self._config.init_from, report=self.ranks.rank == 0)
 
     def log(self, metrics: Mapping[str, Any] | None = None, **named: Any) -> None:
-        """Add numbers to the next row of `metrics.jsonl`. Several under one name are averaged."""
+        """Add numbers to the next row of `metrics.jsonl`. Several under one name are averaged.
+
+        In a loop that does not use `batches`, this is also where a signal stops the run.
+        """
         self._state.metrics.add({**(metrics or {}), **named})
+        if not self._has_batches:
+            with self._signals.interruptible():
+                pass
 
     def batches(
         self, collector: Collector, *, stop_at: float | None = None, first_return: float | None = None
@@ -117,14 +143,15 @@ class Run:
         state = self._state
         if not state.tracked:
             raise RuntimeError("Call run.track(model=..., learner=...) before run.batches().")
+        self._has_batches = True
         if self._stop_at is None:
             self._stop_at = stop_at
         if state.metrics.running_return is None:
             state.metrics.running_return = first_return
         if self.ranks.rank == 0:
-            self._keeper = Keeper(self._config, self._folder, state, self.env, self._signals)
+            keeper = self._keeper = self._make_keeper()
             if state.counters.owed_since is not None:
-                self._keeper.after_batch(state.counters.owed_since, self._is_over())
+                keeper.after_batch(state.counters.owed_since, self._is_over())
         if not self._is_over():
             self._collectors.callback(collector.close)
             with self._signals.interruptible():
@@ -191,9 +218,18 @@ class Run:
         if checkpoint:
             self._state.resume_from(checkpoint)
             require_fit(self.env, checkpoint)
+            restore_transforms(self.env, checkpoint)
         for sentence in without_effect(config, self, checkpoint["config"] if checkpoint else None):
             notice(f"warning: {sentence}")
         return checkpoint
+
+    def _make_keeper(self) -> Keeper:
+        return Keeper(self._config, self._folder, self._state, self.env, self._signals)
+
+    def _keep_what_is_tracked(self) -> None:
+        """For a recipe that trains without `batches`."""
+        if self._state.tracked and not self._has_batches and self.ranks.rank == 0 and not self._keeper:
+            self._keeper = self._make_keeper()
 
     def _collect(self, collector: Collector) -> Collected:
         while True:
@@ -218,8 +254,7 @@ class Run:
             i: place for share in self._in_hand for i, place in (share.positions or {}).items()
         }
         self._in_hand = []
-        if (std := self._state.model.action_std()) is not None:
-            self.log(policy_std=std.mean())
+        self.log(self._state.model.metrics())
         if self._keeper:
             self._keeper.after_batch(before, self._is_over())
 
@@ -234,6 +269,7 @@ class Run:
         if self._in_hand:  # the recipe left its loop with `break`
             self._after_batch()
         self._collectors.close()
+        self._keep_what_is_tracked()
         result = None
         if self._keeper:
             status = "solved" if self._is_solved() else "finished"
@@ -252,6 +288,9 @@ class Run:
                 self._group.raise_failure()
             except WorkerFailed as failure:
                 cause = failure
+        if not isinstance(error, InputError):
+            with suppress(FloatingPointError):  # there is no good state to save
+                self._keep_what_is_tracked()
         if self._keeper:
             self._keeper.abandon(None if stopped else cause, state_is_whole=not self._in_hand)
         if stopped:

@@ -5,13 +5,15 @@ import time
 from typing import Any
 
 import torch
+from torchrl.data import ReplayBuffer
+from torchrl.objectives import LossModule
 
 from toolkit.collect.positions import Positions
 from toolkit.config.base import BaseConfig, stored_settings
 from toolkit.config.fields import flag, settings_of
 from toolkit.errors import InputError
-from toolkit.models import ActorCritic
-from toolkit.run.checkpoint import Checkpoint, as_numpy, snapshot
+from toolkit.models import Agent
+from toolkit.run.checkpoint import Checkpoint, as_numpy, require_finite, storable
 from toolkit.run.metrics import Metrics
 
 
@@ -26,7 +28,7 @@ class Counters:
 
 
 class RunState:
-    model: ActorCritic
+    model: Agent
 
     def __init__(self, config: BaseConfig) -> None:
         self._config = config
@@ -64,7 +66,15 @@ class RunState:
 
     def track(self, parts: dict[str, Any]) -> None:
         """Take charge of `parts`, and load the checkpoint into them if there is one."""
+        for name, part in parts.items():
+            if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
+                raise InputError(f"To track {name}, it needs a state_dict and a load_state_dict method.")
+            if isinstance(part, LossModule):
+                getattr(part, "target_entropy", None)  # it becomes a buffer on first use, so use it now
+        if "metrics" in parts:
+            raise InputError("The name metrics is the run's own. Track yours under another.")
         self.tracked, self.model = parts | {"metrics": self.metrics}, parts["model"]
+        self._states(bulky=False)  # what cannot be saved is refused now, and not after training
         stored, self._stored = self._stored, None
         if stored is None:
             return
@@ -86,15 +96,17 @@ class RunState:
     def capture(self) -> Checkpoint:
         """A copy of the state, less the parts that are too `bulky` to copy often."""
         self.counters.wall_s = round(self.wall_s(), 3)
-        states = snapshot(self._states(bulky=False))
+        states = self._states(bulky=False)
+        require_finite([list(self.model.parameters()), states.get("learner")], may_be_infinite=False)
+        require_finite(states, may_be_infinite=True)  # a bound may be
         return dataclasses.asdict(self.counters) | {
             "recipe": self._config.recipe,
             "config": self.settings,
             "model": self.model.describe(),
             "model_state_dict": states.pop("model"),
-            "optimizer_state_dict": states.pop("learner"),
+            "optimizer_state_dict": states.pop("learner", {}),
             "tracked": states,
-            "positions": snapshot(self.positions),
+            "positions": storable(self.positions, "positions"),
             "generator": torch.get_rng_state(),
         }
 
@@ -102,5 +114,9 @@ class RunState:
         return checkpoint | {"tracked": checkpoint["tracked"] | self._states(bulky=True)}
 
     def _states(self, bulky: bool) -> dict[str, Any]:
-        parts = self.tracked.items()
-        return {name: part.state_dict() for name, part in parts if getattr(part, "bulky", False) == bulky}
+        parts = ((name, part) for name, part in self.tracked.items() if _is_bulky(part) == bulky)
+        return {name: storable(part.state_dict(), name, copy=not bulky) for name, part in parts}
+
+
+def _is_bulky(part: Any) -> bool:
+    return isinstance(part, ReplayBuffer) or getattr(part, "bulky", False)

@@ -10,8 +10,10 @@ from toolkit.config.fields import Setting, check_all
 from toolkit.config.files import from_stored, layered
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError
-from toolkit.models import ActorCritic, Policy
-from toolkit.run.checkpoint import Checkpoint
+from toolkit.models import Agent, Policy
+from toolkit.models.deployed import Normalizers
+from toolkit.models.kinds import rebuilt_agent, unread_keys
+from toolkit.run.checkpoint import ENV_TRANSFORMS, Checkpoint
 from toolkit.run.evaluation import play_episodes
 from toolkit.run.folder import open_checkpoint
 from toolkit.run.hardware import pick_device, torch_threads
@@ -33,9 +35,13 @@ def load_policy(
     """The policy in a run folder or a checkpoint file. It needs no env. `seed` seeds its sampling.
 
     A run with your own `network` or `encoder` needs that given again, or `trust_code` to import it by name.
+    For a `TensorDictAgent`, `network` is the function that makes its policy.
     """
     given = {"network": network, "encoder": encoder}
-    return Policy(stored_model(open_checkpoint(run, checkpoint), device, given, trust_code), seed)
+    stored = open_checkpoint(run, checkpoint)
+    policy = Policy(stored_model(stored, device, given, trust_code), seed)
+    policy._normalizers = stored_normalizers(stored)
+    return policy
 
 
 def evaluate(
@@ -78,7 +84,7 @@ def evaluate(
 
 def open_to_play(
     checkpoint: Checkpoint, changes: Mapping[str, Any], device: str, trust_code: bool
-) -> tuple[ActorCritic, EnvSource, dict[str, Any]]:
+) -> tuple[Agent, EnvSource, dict[str, Any]]:
     """A checkpoint's model, its evaluation env and its settings, with the `changes` that are not None."""
     given = check_all(RunConfig, {name: value for name, value in changes.items() if value is not None})
     settings = from_stored(checkpoint["config"])
@@ -87,17 +93,27 @@ def open_to_play(
     limit = given.get("max_episode_steps") or settings["eval_max_episode_steps"]
     source = EnvSource.from_settings(settings).for_evaluation(limit)
     require_fit(source, checkpoint)
+    restore_transforms(source, checkpoint)
     return stored_model(checkpoint, device, given, trust_code), source, settings
 
 
 def require_fit(source: EnvSource, checkpoint: Checkpoint) -> None:
     theirs, ours = source.spaces, Spaces.from_description(checkpoint["model"]["spaces"])
-    if not theirs.fits(
-        ours, () if checkpoint["model"]["architecture"]["scene_heads"] else ("observation/scene",)
-    ):
+    if not theirs.fits(ours, unread_keys(checkpoint["model"])):
         raise InputError(
             f"{source.name} has {_summary(theirs)}, but the run was trained on {_summary(ours)}. Check --env."
         )
+
+
+def restore_transforms(source: EnvSource, checkpoint: Checkpoint) -> None:
+    saved = checkpoint.get("tracked", {}).get(ENV_TRANSFORMS, {})
+    if saved.get("tensors"):
+        if not (source.transforms and source.transforms.is_shared):
+            raise InputError(
+                f"This run saved the state of its env's transforms ({', '.join(saved['tensors'])}). It needs "
+                "an env that has them, and --collector torchrl."
+            )
+        source.transforms.load_state_dict(saved)
 
 
 def _summary(spaces: Spaces) -> str:
@@ -105,12 +121,13 @@ def _summary(spaces: Spaces) -> str:
     return f"observations {spaces.observation_space} and {actions} {spaces.action_space}"
 
 
-def stored_model(
-    checkpoint: Checkpoint, device: str, given: Mapping[str, Any], trust_code: bool
-) -> ActorCritic:
+def stored_normalizers(checkpoint: Checkpoint) -> Normalizers:
+    return checkpoint.get("tracked", {}).get(ENV_TRANSFORMS, {}).get("normalizers", {})
+
+
+def stored_model(checkpoint: Checkpoint, device: str, given: Mapping[str, Any], trust_code: bool) -> Agent:
     code = {name: given[name] for name in ("network", "encoder") if given.get(name) is not None}
-    require_trust(checkpoint["model"]["architecture"], code, trust_code)
-    model = ActorCritic.from_description(checkpoint["model"], **code)
+    model = rebuilt_agent(checkpoint["model"], code, trust_code)
     try:
         model.load_state_dict(checkpoint["model_state_dict"])
     except RuntimeError as error:

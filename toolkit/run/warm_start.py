@@ -5,11 +5,11 @@ from collections import defaultdict
 from torch import Tensor
 
 from toolkit.errors import InputError, notice
-from toolkit.models import ActorCritic
+from toolkit.models import Agent
 from toolkit.run.folder import open_checkpoint
 
 
-def warm_start(model: ActorCritic, run: str, report: bool) -> None:
+def warm_start(model: Agent, run: str, report: bool) -> None:
     """Copy each layer of `run`'s network whose name and shapes match, and say which did and did not."""
     theirs = open_checkpoint(run)["model_state_dict"]
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)

@@ -1,7 +1,7 @@
 """Adam, RMSprop, Adagrad and SGD on one flat tensor.
 
-`torch.optim` keeps its step count and branches in Python, so it cannot join the traced update. These rules
-give the same weights, and their state is saved in its layout.
+One tensor is what ranks average and A3C's workers share, and it steps faster than many small ones. These
+rules give the same weights as `torch.optim`, and their state is saved in its layout.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,38 +22,11 @@ _AVERAGES = {
 }
 
 
-class FlatOptimizer:
-    """Makes `parameters` views of one tensor, `tensors["weights"]`, and steps that.
+class Rule:
+    """How one step changes the tensors. The `sizes` are those of the two groups of weights."""
 
-    The critic's own parameters come last and count their own steps, so that the rest can sit out a burn-in
-    and then start as a fresh optimiser would.
-    """
-
-    def __init__(
-        self, parameters: Sequence[nn.Parameter], critic: Sequence[nn.Parameter], config: RunConfig
-    ) -> None:
-        self._config = config
-        self._saved_order = list(parameters)
-        critic_ids = {id(parameter) for parameter in critic}
-        self.parameters = sorted(parameters, key=lambda parameter: id(parameter) in critic_ids)
-        self._sizes = [parameter.numel() for parameter in self.parameters]
-        self._groups = [int(id(parameter) in critic_ids) for parameter in self.parameters]
-        boundary = sum(self._sizes[: self._groups.count(0)])
-        self._segments = [slice(0, boundary), slice(boundary, sum(self._sizes))]
-        weights = torch.cat([parameter.detach().flatten() for parameter in self.parameters])
-        for parameter, view in zip(self.parameters, self.views(weights), strict=True):
-            parameter.data = view
-        first = float(config.optimizer == "rmsprop-tf")
-        self.tensors = {name: torch.full_like(weights, first) for name in _AVERAGES[config.optimizer]} | {
-            "weights": weights,
-            "lr": weights.new_full((), config.lr),
-            "steps": weights.new_zeros(2, dtype=torch.float64),
-            "active": weights.new_ones(2),
-        }
-
-    def views(self, flat: Tensor) -> list[Tensor]:
-        pieces = zip(flat.split(self._sizes), self.parameters, strict=True)
-        return [piece.view(parameter.shape) for piece, parameter in pieces]
+    def __init__(self, config: RunConfig, sizes: tuple[int, int]) -> None:
+        self._config, self._sizes = config, sizes
 
     def apply(self, tensors: Mapping[str, Tensor], gradient: Tensor) -> Tensor:
         """Clip `gradient` and step `tensors` in place. Returns the norm before clipping."""
@@ -84,8 +57,42 @@ class FlatOptimizer:
         return norm
 
     def _spread(self, per_group: Tensor) -> Tensor:
-        pairs = zip(per_group, self._segments, strict=True)
-        return torch.cat([value.expand(segment.stop - segment.start) for value, segment in pairs])
+        pairs = zip(per_group, self._sizes, strict=True)
+        return torch.cat([value.expand(size) for value, size in pairs])
+
+
+class FlatOptimizer:
+    """Makes `parameters` views of one tensor, `tensors["weights"]`, and steps that.
+
+    The critic's own parameters come last and count their own steps, so that the rest can sit out a burn-in
+    and then start as a fresh optimiser would.
+    """
+
+    def __init__(
+        self, parameters: Sequence[nn.Parameter], critic: Sequence[nn.Parameter], config: RunConfig
+    ) -> None:
+        self._config = config
+        self._saved_order = list(parameters)
+        critic_ids = {id(parameter) for parameter in critic}
+        self.parameters = sorted(parameters, key=lambda parameter: id(parameter) in critic_ids)
+        self._sizes = [parameter.numel() for parameter in self.parameters]
+        self._groups = [int(id(parameter) in critic_ids) for parameter in self.parameters]
+        boundary = sum(self._sizes[: self._groups.count(0)])
+        self.rule = Rule(config, (boundary, sum(self._sizes) - boundary))
+        weights = torch.cat([parameter.detach().flatten() for parameter in self.parameters])
+        for parameter, view in zip(self.parameters, self.views(weights), strict=True):
+            parameter.data = view
+        first = float(config.optimizer == "rmsprop-tf")
+        self.tensors = {name: torch.full_like(weights, first) for name in _AVERAGES[config.optimizer]} | {
+            "weights": weights,
+            "lr": weights.new_full((), config.lr),
+            "steps": weights.new_zeros(2, dtype=torch.float64),
+            "active": weights.new_ones(2),
+        }
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        pieces = zip(flat.split(self._sizes), self.parameters, strict=True)
+        return [piece.view(parameter.shape) for piece, parameter in pieces]
 
     def state_dict(self) -> dict[str, Any]:
         config = self._config
@@ -105,7 +112,8 @@ class FlatOptimizer:
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        for index, state in zip(saved["param_groups"][0]["params"], self._states(), strict=True):
+        # A run may have been saved with the model's parameters alone, and not the loss's.
+        for index, state in zip(saved["param_groups"][0]["params"], self._states(), strict=False):
             for name, view in state.items():
                 view.copy_(torch.as_tensor(saved["state"][index][name]))
 

@@ -1,0 +1,262 @@
+"""Each setting of each recipe has an effect, or is said to have none. TorchRL's losses accept any keyword."""
+
+import functools
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict
+
+from tests.helpers import last_checkpoint, rows, summary
+from tests.tiny_envs import Counter
+from toolkit.cli.recipes import recipe_sources
+from toolkit.config.fields import flag, settings_of
+from toolkit.run import keeper
+
+TINY = {"preset": "none", "env": "Pendulum-v1", "max_episode_steps": 6, "frames": 48, "envs": 2, "lr": 0.05}
+TINY |= {"hidden": (4,), "eval_episodes": 1, "device": "cpu", "log_every": 0}
+BASES = {
+    "ppo": {"steps": 8, "minibatch": 8, "epochs": 2, "collector": "inline"},
+    "a2c": {"steps": 8, "ranks": 1, "core": "mlp"},
+    "a3c": {"steps": 8, "workers": 1, "log_every": 48},  # one worker that never pauses repeats
+    "reinforce": {"ranks": 1, "normalize": True},
+    "threaded_ac": {"steps": 8, "minibatch": 16, "collector": "inline"},
+    "sac": {"steps": 8, "minibatch": 8, "replay_ratio": 2, "warm_up": 16, "replay_size": 100},
+}
+
+
+class TwoActions(Counter):
+    def __init__(self):
+        super().__init__(length=5, actions=Box(-1, 1, (2,)))
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, float(action[0] - action[1] ** 2), *rest
+
+
+class TwoKeys(TwoActions):
+    observation_space = Dict(a=Counter.observation_space, b=Counter.observation_space)
+
+    def reset(self, **options):
+        shown, info = super().reset(**options)
+        return {"a": shown, "b": shown + 1}, info
+
+    def step(self, action):
+        shown, *rest = super().step(action)
+        return {"a": shown, "b": shown + 1}, *rest
+
+
+def linear_encoder(space):
+    return torch.nn.Linear(space.shape[0], 3)
+
+
+class Linear(torch.nn.Linear):
+    def __init__(self, space, outputs):
+        super().__init__(space.shape[0], outputs + 1)
+
+    def forward(self, observation):
+        return tuple(super().forward(observation).split([self.out_features - 1, 1], -1))
+
+
+RECURRENT = {"core": "gru", "core_size": 4, "sequence": 4}
+NAVIGATION = {"env": "toolkit/Navigation-v0", "network": "siamese", "hidden": (2, 2, 2), "normalize": False}
+# Each setting's other value, and what else has to be set for it to matter. The weights must then differ.
+LEARNING = {
+    "env": ("MountainCarContinuous-v0", {}),
+    "env_kwargs": ({"g": 1.0}, {}),
+    "wrappers": (["ClipReward(min_reward=-1, max_reward=0)"], {}),
+    "frame_stack": (2, {}),
+    "ignore_keys": (["b"], {"env": TwoKeys}),
+    "max_episode_steps": (3, {}),
+    "frames": (80, {}),
+    "stop_at": (-1e6, {"log_every": 16}),
+    "seed": (2, {}),
+    "envs": (3, {}),
+    "steps": (4, {}),
+    "gamma": (0.1, {}),
+    "lr": (0.01, {}),
+    "network": (Linear, {}),
+    "encoder": (linear_encoder, {}),
+    "critic_keys": (["b"], {"env": TwoKeys}),
+    "scene_heads": (False, NAVIGATION),
+    "targets": (["room_01:3"], NAVIGATION),
+    "hidden": ((3,), {}),
+    "activation": (("elu",), {}),
+    "core": ("lstm", RECURRENT),
+    "core_size": (3, RECURRENT),
+    "core_layers": (2, RECURRENT),
+    "head_hidden": ((3,), {}),
+    "shared_std": (True, {"env": TwoActions}),
+    "squash_mean": (True, {}),
+    "log_std_scale": (0.1, {}),
+    "log_std": (-1, {}),
+    "normalize": (False, {}),
+    "normalize_rewards": (False, {}),
+    "reward_clip": (0.5, {"normalize": False}),
+    "reward_scale": (0.01, {}),
+    "optimizer": ("adagrad", {}),
+    "lr_schedule": ("linear", {"lr_schedule": "constant"}),
+    "optimizer_eps": (1.0, {}),
+    "rmsprop_alpha": (0.5, {"optimizer": "rmsprop"}),
+    "max_grad_norm": (1e-3, {"optimizer": "sgd"}),
+    "precision": ("bf16", {}),
+    "entropy": (0.5, {}),
+    "ranks": (2, {}),
+    "collector": ("async", {}),
+    "minibatch": (4, {}),
+    "epochs": (3, {}),
+    "clip": (0.01, {}),
+    "clip_schedule": ("linear", {"clip": 0.05}),
+    "gae_lambda": (0.1, {}),
+    "value_weight": (5, {"optimizer": "sgd"}),
+    "target_kl": (1e-9, {}),
+    "burn_in": (1, {}),
+    "sequence": (2, RECURRENT),
+    "returns": ("monte-carlo", {}),
+    "standardize_returns": (True, {"returns": "monte-carlo"}),
+    "value_loss": ("smooth-l1", {"optimizer": "sgd"}),
+    "reduction": ("sum", {"optimizer": "sgd", "max_grad_norm": 0, "lr": 1e-3}),
+    "replay_size": (16, {}),
+    "replay_ratio": (4, {}),
+    "warm_up": (32, {}),
+    "tau": (0.9, {}),
+    "temperature": (0.01, {}),
+    "target_entropy": (5, {}),
+}
+# These leave the weights as they are, and must change what the run folder holds.
+RECORDING = {
+    "log_every": (32, {}),
+    "eval_every": (16, {"log_every": 16}),
+    "save_every": (16, {"log_every": 16}),
+    "eval_episodes": (2, {}),
+    "eval_sample": (True, {}),
+    "eval_max_episode_steps": (2, {}),
+}
+# No recipe reads these: the toolkit does, alike for all. Each is set by a test in the file that is named.
+SHARED = {
+    "envs/test_plain.py": "reset_kwargs actions",
+    "envs/test_any_env.py": "atari vectorized",
+    "envs/test_pool.py": "env_backend",
+    "recipes/test_a3c.py": "scenes shared_optimizer",
+    "models/test_custom.py": "init_from trust_code",
+    "run/test_exact_resume.py": "worker_restarts env_timeout resume out",
+    "run/test_loggers.py": "logger",
+    "run/test_machine_limits.py": "threads pin_cpus workers",
+    "learn/test_fast_paths.py": "compile cuda_graphs pin_memory device",
+    "config/test_config.py": "preset",
+}
+NOT_APPLICABLE = {
+    ("reinforce", "steps"),  # said in a warning
+    ("reinforce", "critic_keys"),  # refused
+    ("threaded_ac", "collector"),  # a thread does not repeat; test_threaded_ac.py watches it
+}
+
+
+def recipe_module(name):
+    return importlib.import_module(f"toolkit.recipes.{name}")
+
+
+def cases(table):
+    return [
+        pytest.param(recipe, name, marks=[pytest.mark.slow] * (recipe == "a3c" and name in SHARED_WITH_PPO))
+        for recipe in recipe_sources()
+        for name in settings_of(recipe_module(recipe).Config)
+        if name in table and (recipe, name) not in NOT_APPLICABLE
+    ]
+
+
+SHARED_WITH_PPO = {
+    name for name, own in settings_of(recipe_module("ppo").Config).items() if own.group != "Algorithm"
+}
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    @functools.cache
+    def folder(recipe, described):
+        return tmp_path_factory.mktemp(recipe)
+
+    def run(recipe, settings):
+        module, out = recipe_module(recipe), folder(recipe, repr(settings))
+        if not any(out.iterdir()):
+            settings = TINY | BASES[recipe] | settings
+            known = {name: value for name, value in settings.items() if name in settings_of(module.Config)}
+            module.train(module.Config(**known, out=out))
+        return out
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(keeper, "draw_curves", lambda *_: None)  # it takes longer than these runs
+        yield run
+
+
+def trained_weights(folder):
+    state = last_checkpoint(folder)["model_state_dict"]
+    return [tensor.tolist() for name, tensor in state.items() if "moments" not in name]
+
+
+@pytest.mark.parametrize("recipe", recipe_sources())
+def test_the_runs_that_are_compared_repeat(train, recipe):
+    assert trained_weights(train(recipe, {})) == trained_weights(train(recipe, {"seed": 1}))
+
+
+@pytest.mark.parametrize(("recipe", "name"), cases(LEARNING))
+def test_a_setting_changes_what_is_learnt(train, recipe, name):
+    value, others = LEARNING[name]
+    assert trained_weights(train(recipe, others | {name: value})) != trained_weights(train(recipe, others))
+
+
+@pytest.mark.parametrize(("recipe", "name"), cases(RECORDING))
+def test_a_setting_changes_what_is_recorded(train, recipe, name):
+    def record(folder):
+        kept = [len(list(folder.glob("checkpoints/*"))), len(rows(folder)), summary(folder)["evaluation"]]
+        return [*kept, sum("eval_return" in row for row in rows(folder))]
+
+    value, others = RECORDING[name]
+    if recipe == "a3c":  # its pauses come by the clock, so it needs long enough to make some
+        others, value = others | {"frames": 4000}, 500 if name.endswith("every") else value
+        if not name.endswith("every"):
+            others |= {"frames": 48}
+    assert record(train(recipe, others | {name: value})) != record(train(recipe, others))
+
+
+@pytest.mark.parametrize("recipe", recipe_sources())
+def test_no_setting_is_left_without_a_test(recipe):
+    tested = {*LEARNING, *RECORDING}
+    for file, names in SHARED.items():
+        text = (Path(__file__).parent.parent / file).read_text()
+        tested |= {name for name in names.split() if re.search(rf"\b{name}\b|{flag(name)}", text)}
+    assert sorted(settings_of(recipe_module(recipe).Config).keys() - tested) == []
+
+
+def test_ppo_standardises_its_advantages(train):
+    """With one update on the whole batch, the ratio is 1 and the policy's loss is minus their mean."""
+    first = rows(train("ppo", {"epochs": 1, "minibatch": 16, "normalize": False}))[0]
+    assert first["loss_policy"] == pytest.approx(0, abs=1e-5)
+    assert first["loss_value"] > 1
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "reason"),
+    [
+        ("ppo", {"env": "CartPole-v1", "log_std": -1}, "--log-std has no effect, because the env has no Box"),
+        ("ppo", {"sequence": 2}, "--sequence has no effect, because --core is mlp"),
+        ("ppo", {"workers": 2}, "--workers has no effect, because --collector inline has no workers"),
+        ("ppo", {"rmsprop_alpha": 0.5}, "--rmsprop-alpha has no effect"),
+        ("sac", {"cuda_graphs": True}, "--cuda-graphs has no effect, because the run is on the CPU"),
+        ("reinforce", {"steps": 5}, "--steps has no effect"),
+        ("a2c", {"returns": "monte-carlo", "gae_lambda": 0.5, "steps": 16}, "--gae-lambda has no effect"),
+    ],
+)
+def test_a_setting_with_no_effect_is_named_once(train, capsys, recipe, settings, reason):
+    train(recipe, settings | {"seed": 7})
+    [warning] = re.findall("warning: .*", capsys.readouterr().err)
+    assert reason in warning
+
+
+def test_help_shows_groups_and_a_new_recipe_has_only_its_own(cli):
+    ppo, sac = (cli(f"train {recipe} --help")[1] for recipe in ("ppo", "sac"))
+    assert re.search(r"(?s)Algorithm:.*--clip .*Env:.*Network:.*--hidden.*Navigation:.*--scenes", ppo)
+    assert re.search(r"(?s)Algorithm:.*--tau.*Replay:.*--warm-up", sac)
+    assert not re.search("--scenes|--log-std|--optimizer", sac)
