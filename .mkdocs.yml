@@ -9,19 +9,6 @@ validation:
   anchors: warn
   omitted_files: warn
 markdown_extensions: [pymdownx.superfences, pymdownx.highlight]
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            show_root_heading: true
-            show_source: false
-            separate_signature: true
-            show_signature_annotations: true
-            merge_init_into_class: true
-            # The page is the public surface, so it leaves out methods that only the toolkit calls.
-            filters: ["!^_[^_]", "!^(for_rendering|make_on_device|make_vector|register_here)$"]
 nav:
   - index.md
   - Tutorials:
@@ -34,18 +21,22 @@ nav:
       - tutorials/preemption.md
       - tutorials/deployment.md
       - tutorials/from-sb3-or-cleanrl.md
+      - tutorials/from-torchrl.md
       - tutorials/recorded-data.md
       - tutorials/navigation.md
-  - Recipes: [ppo.md, inference-server.md, threaded-ac.md, reinforce.md, a2c.md, a3c.md]
+  - Recipes: [ppo.md, inference-server.md, sac.md, threaded-ac.md, reinforce.md, a2c.md, a3c.md]
   - Manual:
       - reference.md
+      - settings.md
       - environments.md
       - networks.md
+      - agents.md
       - experiments.md
       - scaling.md
       - failures.md
       - importing.md
       - troubleshooting.md
       - api.md
+      - compatibility.md
       - benchmarks.md
       - design.md

@@ -10,7 +10,7 @@ endif
 
 INSTALL := $(PYTHON) -m pip install --quiet --constraint .pins.txt --editable
 
-.PHONY: setup demo docs lint test test-all bench bench-systems bench-reliability bench-gpu scores
+.PHONY: setup demo pages docs lint test test-all bench bench-systems bench-reliability bench-gpu scores
 
 setup: $(READY)
 
@@ -26,6 +26,9 @@ setup: $(READY)
 
 demo: $(READY)
 	$(PYTHON) -m toolkit train ppo --env CartPole-v1
+
+pages: $(READY)
+	$(PYTHON) -m tests.generated_pages
 
 docs: $(FULL)
 	$(PYTHON) -m mkdocs build --strict --config-file .mkdocs.yml

@@ -1,37 +1,150 @@
+"""Each tutorial is followed as it is written, and must give the results that it describes."""
+
+import ast
+import json
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+
+import toolkit
+from tests.helpers import last_checkpoint, rows, summary
 
 TUTORIALS = sorted((Path(__file__).parent.parent / "docs/tutorials").glob("*.md"))
 
 
-def at_a_small_budget(code):
-    code = re.sub(r"(?<=frames[ =])[\d_]+k?", "600", code)
-    code = re.sub(r"(?m)^(toolkit train .*--out \S+)$", r"\1 --frames 500", code)
+def score(run):
+    return summary(Path(run))["evaluation"]["return_mean"]
+
+
+def only_run():
+    [run] = Path("runs").iterdir()
+    return run
+
+
+def first_agent(printed):
+    assert score("runs/cartpole") > 150
+    assert summary(Path("runs/cartpole"))["frames"] > 12_000
+    assert len(json.loads(printed[1].splitlines()[-1])["returns"]) == 10
+    assert float(printed[3]) > 100
+    assert {summary(run)["recipe"] for run in Path("runs").iterdir()} == {"ppo", "my_ppo"}
+
+
+def own_env(printed):
+    assert "masked" in printed[0]
+    assert (
+        rows(Path("runs/corridor"))[-1]["episode_length"] < rows(Path("runs/corridor"))[0]["episode_length"]
+    )
+    assert Path("corridor.gif").read_bytes().startswith(b"GIF")
+
+
+def own_network(printed):
+    assert (
+        "network.encoder.module.project.weight" in last_checkpoint(Path("runs/fourier"))["model_state_dict"]
+    )
+    assert score("runs/fourier") > 60
+    assert printed[-1] == "1"  # the pole falls to the right
+
+
+def own_loop(printed):
+    first, last = map(ast.literal_eval, re.findall(r"\[.*?\]", printed[0]))
+    assert np.mean(last) > 2 * np.mean(first)
+    assert score("runs/own") > 60
+
+
+def new_algorithm(printed):
+    assert last_checkpoint(Path("runs/optimist"))["config"]["regret"] == 0.25
+    half, whole = (
+        last_checkpoint(Path(f"runs/regret/regret={x}/seed-1"))["model_state_dict"] for x in (0.5, 1)
+    )
+    assert not torch.equal(half["network.actor.0.weight"], whole["network.actor.0.weight"])
+    assert "regret=0.5" in printed[-1]
+
+
+def seeds_and_comparison(printed):
+    assert [group["label"] for group in toolkit.compare("runs/rates").groups] == ["lr=0.0001", "lr=0.001"]
+    assert "lr=0.001" in Path("figures/report.html").read_text()
+    assert "Winner: lr=" in printed[2]
+    assert [line.split()[0] for line in printed[3].splitlines()] == ["hidden=[8]", "hidden=[64,64]"]
+
+
+def preemption(printed):
+    assert printed[0] == "exit status 143"
+    assert [row["frames"] for row in rows(only_run())] == list(range(256, 12_033, 256))
+
+
+def deployment(printed):
+    best, last = (toolkit.load_policy("runs/pendulum", checkpoint=which) for which in ("best", "last"))
+    from_onnx, from_program = (
+        list(map(float, re.findall(r"-?\d+\.\d*(?:e-\d+)?", printed[i]))) for i in (2, 4)
+    )
+    assert from_onnx == pytest.approx([best.act([1, 0, 0])[0], best.act([0, 1, -2])[0]], abs=1e-4)
+    assert from_program == pytest.approx([last.act([1, 0, 0])[0]], abs=1e-3)
+    assert b"ftyp" in Path("pendulum.mp4").read_bytes()[:12]
+
+
+def from_sb3_or_cleanrl(printed):
+    assert float(printed[0].split()[1]) > 60
+    assert {last_checkpoint(run)["config"]["steps"] for run in Path("runs").iterdir()} == {2048, 128}
+
+
+def from_torchrl(printed):
+    assert summary(Path("runs/dqn"))["best_return"] > 60
+    assert summary(Path("runs/dqn"))["frames"] == 16_000
+    assert "agrees with the policy" in printed[0]
+    assert printed[-1] == "1 0"
+
+
+def recorded_data(printed):
+    assert score("runs/recording") > 9
+    assert len(ast.literal_eval(printed[2])) == 11
+    assert float(re.search(r"Score: (\S+)", printed[3])[1]) > 8
+
+
+def navigation(printed):
+    assert rows(Path("runs/room"))[-1]["episode_spl"] > rows(Path("runs/room"))[0]["episode_spl"]
+    assert len(re.findall("(?m)^room_01", printed[-1])) == 2
+    assert Path("runs/room/paths.png").exists()
+
+
+def at_a_small_budget(code, page):
+    """Enough to learn something. The pages that are named run as they are."""
+    if page not in ("from-torchrl", "recorded-data"):
+        budget = {"seeds-and-comparison": "600", "new-algorithm": "600", "navigation": "30000"}.get(
+            page, "12000"
+        )
+        code = re.sub(r"(?<=frames[ =])(?!120k)[\d_]+k?", budget, code).replace("120k", "16k")
+        code = re.sub(r"(?m)^(toolkit train .*--out \S+)$", rf"\1 --frames {budget}", code)
     return code.replace("--seeds 1 2 3", "--seeds 1").replace("--trials 8", "--trials 2")
+
+
+def apply_diff(file, diff):
+    for hunk in diff.split("@@\n"):
+        old, new = ("".join(x[1:] for x in hunk.splitlines(True) if x[0] != sign) for sign in "+-")
+        assert file.read_text().count(old) == 1, old
+        file.write_text(file.read_text().replace(old, new))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", TUTORIALS, ids=lambda page: page.stem)
-def test_every_block_runs(page, tmp_path):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    blocks = re.findall(r'```(sh|python)(?: title="(.+?)")?\n(.*?)```', page.read_text(), re.DOTALL)
-    assert blocks
-    for language, file, code in blocks:
-        if file:  # the job has to last until it is stopped
-            (tmp_path / file).write_text(code.replace("100k", "4k"))
-            continue
-        command = ["bash", "-ec"] if language == "sh" else [sys.executable, "-c"]
-        done = subprocess.run(
-            [*command, at_a_small_budget(code)],
-            cwd=tmp_path,
-            env=os.environ | {"PATH": path},
-            capture_output=True,
-            text=True,
-            timeout=600,
-        )
-        assert done.returncode == 0, f"{code}\n{done.stderr}"
+def test_it_gives_what_it_describes(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    printed = []
+    for language, file, code in re.findall(r'(?s)```(\w+)(?: title="(.+?)")?\n(.*?)```', page.read_text()):
+        if language == "diff":
+            apply_diff(Path(file), code)
+        elif file:
+            Path(file).write_text(at_a_small_budget(code, page.stem))
+        else:
+            command = ["bash", "-ec"] if language == "sh" else [sys.executable, "-c"]
+            code = at_a_small_budget(code, page.stem)
+            done = subprocess.run([*command, code], capture_output=True, text=True, timeout=600)
+            assert done.returncode == 0, f"{code}\n{done.stderr}"
+            printed.append(done.stdout.strip())
+    globals()[page.stem.replace("-", "_")](printed)

@@ -75,6 +75,10 @@ def _form(setting: Setting) -> dict[str, Any]:
     return {"metavar": _metavar(setting.type), "nargs": "*" if _takes_many(setting.type) else None}
 
 
+def value_form(kind: Any) -> str:
+    return "" if kind is bool else _metavar(kind) + " ..." * _takes_many(kind)
+
+
 def _metavar(kind: Any) -> str:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is Literal:

@@ -1,0 +1,132 @@
+"""Writes docs/api.md and docs/settings.md from the code. `make pages` runs it."""
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import re
+import textwrap
+import typing
+from pathlib import Path
+
+from tests.release.surface import PACKAGES, RETURNED, find
+from toolkit.cli.recipes import recipe_sources
+from toolkit.config.fields import flag, settings_of
+from toolkit.config.flags import shown_default, value_form
+
+DOCS = Path(__file__).parent.parent / "docs"
+API = """# API reference
+
+The public names are each recipe's `Config` and `train`, and those on this page. They fall under
+[the promises](compatibility.md), and all else may change. `make pages` writes this page from the docstrings.
+"""
+SETTINGS = """# Settings
+
+Each is a flag, a key of a config file and a keyword of `Config`. [Reference](reference.md#settings) says how
+they combine. A preset may give other values than these defaults. Those marked ↻ may change on resume.
+`make pages` writes this page from the settings themselves.
+"""
+# Only the toolkit calls these.
+INTERNAL = {"for_rendering", "make_on_device", "make_vector", "register_here", "make_torchrl"}
+INTERNAL |= {"share_transforms", "transform_warnings", "acting_on_device"}
+SPACES = ("keys", "width", "bounds", "action_spec")
+
+
+def signature(name, function):
+    [node] = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    node.args.args = [argument for argument in node.args.args if argument.arg not in ("self", "cls")]
+    result = f" -> {ast.unparse(node.returns)}" if node.returns and node.name != "__init__" else ""
+    parts = ast.unparse(node.args)
+    if len(name + parts + result) > 100:
+        parts = "\n    " + re.sub(r", (?=\*|\w+: )", ",\n    ", parts) + ",\n"
+    return f"```python\n{name}({parts}){result}\n```"
+
+
+def prose(thing):
+    text = inspect.getdoc(thing) or ""
+    text = re.sub(r"(?m)^(Args|Attributes):$\n", "", text)
+    return re.sub(r"(?m)^    (\*{0,2}\w+): ", r"- `\1`: ", text)
+
+
+def class_blocks(name, kind):
+    if (
+        not dataclasses.is_dataclass(kind)
+        and "__init__" in vars(kind)
+        and not getattr(kind, "_is_protocol", 0)
+    ):
+        yield signature(name, kind.__init__)
+    yield prose(kind) if not (kind.__doc__ or "").startswith(f"{name}(") else ""
+    if hasattr(kind, "from_file") or name.endswith("Settings"):
+        yield "Its keywords are [settings](settings.md)."
+    elif fields := [field for field in vars(kind).get("__annotations__", ()) if field[0] != "_"]:
+        yield "Attributes: " + ", ".join(f"`{field}`" for field in fields) + "."
+    members = dict(vars(kind)) | ({"from_file": kind.from_file} if name == "RunConfig" else {})
+    for member, value in members.items():
+        value = getattr(value, "__func__", value)
+        if member in INTERNAL or (member[0] == "_" and member != "__call__"):
+            continue
+        if name == "Spaces" and member not in SPACES:
+            continue
+        if isinstance(value, property):
+            yield f"`{name}.{member}`" + (f": {prose(value)}" if value.__doc__ else "")
+        elif inspect.isfunction(value):
+            yield signature(f"{name}.{member}", inspect.unwrap(value))
+            yield prose(value) if value.__doc__ else ""
+
+
+def api_blocks():
+    yield API.strip()
+    modules = [importlib.import_module(f"toolkit{package}") for package in PACKAGES]
+    sections = {f"`{m.__name__}`": [f"{m.__name__}.{name}" for name in m.__all__] for m in modules}
+    for title, paths in (sections | {"What the experiment functions return": RETURNED[:3]}).items():
+        yield f"## {title}"
+        for path in paths:
+            name, thing = path.rpartition(".")[2], find(path)
+            yield f"### `{name}`"
+            if inspect.isclass(thing):
+                yield from class_blocks(name, thing)
+            elif inspect.isfunction(thing):
+                yield from (signature(name, thing), prose(thing))
+            else:
+                choices = typing.get_args(thing) if typing.get_origin(thing) is typing.Literal else ()
+                listed = ": " + ", ".join(f"`{choice}`" for choice in choices) if choices else ""
+                yield f"The type of a setting, for a `Config` that changes its default{listed}."
+
+
+def settings_blocks():
+    yield SETTINGS.strip()
+    recipes = {
+        r: settings_of(importlib.import_module(f"toolkit.recipes.{r}").Config) for r in recipe_sources()
+    }
+    groups = {}
+    for recipe, settings in sorted(recipes.items(), key=lambda pair: pair[0] != "ppo"):
+        for setting in settings.values():
+            group = f"Algorithm: {recipe}" if setting.group == "Algorithm" else setting.group
+            groups.setdefault(group, {}).setdefault(setting.name, {})[recipe] = setting
+    for group, settings in sorted(groups.items(), key=lambda pair: pair[0].startswith("Algorithm")):
+        users = sorted({recipe for by_recipe in settings.values() for recipe in by_recipe})
+        yield f"## {group}"
+        if len(users) < len(recipes) and not group.startswith("Algorithm"):
+            yield "In " + ", ".join(f"`{recipe}`" for recipe in users) + "."
+        rows = ["| Flag | Default | Meaning |", "| --- | --- | --- |"]
+        for name, by_recipe in settings.items():
+            first = next(iter(by_recipe.values()))
+            defaults = [shown_default(first)] + [
+                f"`{recipe}` {shown_default(own)}"
+                for recipe, own in by_recipe.items()
+                if own.default != first.default
+            ]
+            form = f"{flag(name)} {value_form(first.type)}".strip().replace("|", r"\|")
+            only = "" if len(by_recipe) == len(users) else f" Only in {', '.join(by_recipe)}."
+            rows.append(f"| `{form}`{' ↻' * first.changeable} | {'; '.join(defaults)} | {first.help}{only} |")
+        yield "\n".join(rows)
+
+
+def pages():
+    blocks = {"api.md": api_blocks(), "settings.md": settings_blocks()}
+    return {DOCS / name: "\n\n".join(filter(None, parts)) + "\n" for name, parts in blocks.items()}
+
+
+if __name__ == "__main__":
+    for path, text in pages().items():
+        path.write_text(text, "utf-8")
