@@ -10,12 +10,11 @@ from typing import Literal
 from tensordict import TensorDict
 from torchrl.objectives import A2CLoss
 from torchrl.objectives.value import GAE
-from torchrl.objectives.value.functional import reward2go
 
 from toolkit import InputError
 from toolkit.collect import CollectorConfig, CollectorName, episode_collector, make_collector
 from toolkit.config import Env, setting
-from toolkit.learn import Learner, add_values, batch_buffer, explained_variance, standardize
+from toolkit.learn import Learner, add_values, batch_buffer, explained_variance, returns_to_go, standardize
 from toolkit.models import ActorCritic
 from toolkit.parallel import Ranks
 from toolkit.run import Result, Run, main
@@ -37,7 +36,9 @@ class Config(CollectorConfig):
     lr: float = 1e-3
     entropy: float = 0.01
     log_every: int = 2_000
-    ranks: int | None = setting(None, "Learner processes. By default one a GPU.", least=1, changeable=True)
+    ranks: int | None = setting(
+        None, "Learner processes. By default one a GPU.", least=1, most=1024, changeable=True
+    )
     returns: Literal["gae", "monte-carlo"] = setting("gae", "monte-carlo plays whole episodes, inline.")
     gae_lambda: float = setting(
         0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1, ignored=whole_episodes
@@ -57,7 +58,7 @@ class Config(CollectorConfig):
 
 
 def add_monte_carlo(batch: TensorDict, config: Config, ranks: Ranks) -> TensorDict:
-    returns = reward2go(batch["next", "reward"], batch["next", "done"], config.gamma)
+    returns = returns_to_go(batch["next", "reward"], batch["next", "done"], config.gamma)
     if config.standardize_returns:
         returns = standardize(returns, ranks, batch["collector", "mask"])
     return batch.set("value_target", returns).set("advantage", returns - batch["state_value"])

@@ -21,7 +21,7 @@ class Config(WorkerConfig):
     recipe = "a3c"
 
     env: Env = "toolkit/Navigation-v0"
-    envs: int = setting(16, "Envs in all, dealt out to the workers.", least=1)
+    envs: int = setting(16, "Envs in all, dealt out to the workers.", least=1, most=1_000_000)
     steps: int = 20
     device: str = "cpu"
     optimizer: Optimizer = "rmsprop"

@@ -21,9 +21,9 @@ class Config(CollectorConfig):
     recipe = "ppo"
 
     steps: int = 256
-    ranks: int = setting(1, "Learner processes, one for each GPU.", least=1, changeable=True)
+    ranks: int = setting(1, "Learner processes, one for each GPU.", least=1, most=1024, changeable=True)
     minibatch: int = setting(64, "Frames in one update.", least=1)
-    epochs: int = setting(10, "Passes over each batch.", least=1)
+    epochs: int = setting(10, "Passes over each batch.", least=1, most=100_000)
     clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0, most=0.99)
     clip_schedule: Literal["constant", "linear"] = setting("constant", "linear falls to 0 at --frames.")
     gae_lambda: float = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)

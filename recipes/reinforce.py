@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import torch
 from tensordict import TensorDict
 from torchrl.objectives import A2CLoss
-from torchrl.objectives.value.functional import reward2go
 
 from toolkit.collect import episode_collector
 from toolkit.config import Activation, Env, RunConfig, setting
-from toolkit.learn import Learner
+from toolkit.learn import Learner, returns_to_go
 from toolkit.models import ActorCritic
 from toolkit.parallel import Ranks
 from toolkit.run import Result, Run, main
@@ -25,8 +24,8 @@ class Config(RunConfig):
 
     env: Env = "CartPole-v0"
     frames: int = 2_000_000
-    ranks: int = setting(4, "Learner processes.", least=1, changeable=True)
-    envs: int = setting(10, "Episodes that each rank plays for one update.", least=1)
+    ranks: int = setting(4, "Learner processes.", least=1, most=1024, changeable=True)
+    envs: int = setting(10, "Episodes that each rank plays for one update.", least=1, most=1_000_000)
     steps: int = setting(128, "Has no effect here.", least=1, ignored=lambda *_: "batches are whole episodes")
     stop_at: float | None = setting(
         None, "Stop when the running return passes this. By default the env's threshold.", changeable=True
@@ -47,7 +46,7 @@ def advantages(rewards: torch.Tensor, gamma: float, ranks: Ranks) -> torch.Tenso
     `rewards` is (episodes, steps, 1), and zero after an episode's end, so an ended episode counts as zero.
     """
     episodes, steps, _ = rewards.shape
-    returns = reward2go(rewards, torch.zeros_like(rewards, dtype=torch.bool), gamma)
+    returns = returns_to_go(rewards, torch.zeros_like(rewards, dtype=torch.bool), gamma)
     longest = max(ranks.gather(steps))
     totals = ranks.sum(torch.nn.functional.pad(returns.sum(0), (0, 0, 0, longest - steps)))[:steps]
     return returns - (totals - returns) / max(1, episodes * ranks.size - 1)

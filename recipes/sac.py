@@ -24,8 +24,8 @@ class Config(OffPolicyConfig):
     recipe = "sac"
 
     env: Env = "Pendulum-v1"
-    ranks: int = setting(1, "Learner processes, one for each GPU.", least=1, changeable=True)
-    hidden: tuple[int, ...] = setting((256, 256), "Widths of the hidden layers.", least=1)
+    ranks: int = setting(1, "Learner processes, one for each GPU.", least=1, most=1024, changeable=True)
+    hidden: tuple[int, ...] = setting((256, 256), "Widths of the hidden layers.", least=1, most=65_536)
     tau: float = setting(0.005, "How fast the target critics follow.", above=0, most=1)
     temperature: float = setting(1.0, "First weight of the entropy bonus, which is then learned.", above=0)
     target_entropy: float = setting(-1.0, "What the temperature aims for, for each action in [-1, 1].")

@@ -30,7 +30,7 @@ class Config(RunConfig):
         "thread", "inline does the same work in one thread, for debugging.", changeable=True
     )
     replay_size: int = setting(20_000, "Frames that the replay memory holds.", least=1)
-    replay_ratio: float = setting(2.0, "Frames trained on for each frame collected.", above=0)
+    replay_ratio: float = setting(2.0, "Frames trained on for each frame collected.", above=0, most=1_000_000)
     minibatch: int = setting(256, "Frames in one update, drawn as runs of --steps.", least=1)
     value_weight: float = setting(0.5, "Weight of the critic's squared error.", above=0)
 

@@ -1,6 +1,8 @@
 """Envs small enough to have a known answer."""
 
+import contextlib
 import os
+import sys
 import time
 
 import gymnasium
@@ -134,3 +136,51 @@ class Everything(gymnasium.Env):
             False,
             {"action_mask": np.array([not over] * 2 + [0])},
         )
+
+
+class Awkward(Counter):
+    """Does one of the things that real simulators do. With a `log`, it notes each opening and closing."""
+
+    def __init__(self, does="nothing", at="step", after=20, log=None):
+        super().__init__()
+        self.does, self.at, self.left, self.log = does, at, after, log
+        self.note("open")
+        self.act("init")
+
+    def note(self, event):
+        if self.log:
+            with open(self.log, "a") as file:
+                file.write(f"{event} {os.getpid()}-{id(self)}\n")
+
+    def act(self, moment):
+        if moment != self.at:
+            return
+        if self.does == "hang":
+            time.sleep(3600)
+        while self.does == "retry":
+            with contextlib.suppress(BaseException):
+                time.sleep(1)
+        if self.does == "hold the lock":
+            sum(range(10**13))
+        if self.does == "exit":
+            sys.exit()
+        if self.does == "chdir":
+            os.chdir("simulator")
+        if self.does == "print":
+            print("from Python")
+            os.write(1, b"from C\n")
+
+    def reset(self, **options):
+        self.act("reset")
+        return super().reset(**options)
+
+    def step(self, action):
+        self.left -= 1
+        if self.left < 0:
+            self.act("step")
+        return super().step(action)
+
+    def close(self):
+        self.note("close")
+        if self.left < 0:
+            self.act("close")

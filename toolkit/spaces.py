@@ -19,6 +19,8 @@ from toolkit.errors import InputError, suggest
 Path = tuple[str | int, ...]
 Arrays = dict[str, np.ndarray]
 MASK = "action_mask"
+_MOST_NUMBERS = {"observation": 100_000_000, "action": 10_000_000}
+_LONGEST_LIST = 1_000
 _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -30,7 +32,7 @@ class Leaf:
     space: Any
     dtype: np.dtype
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(int(size) for size in self.space.shape)
 
@@ -38,6 +40,24 @@ class Leaf:
         for part in self.path:
             observation = observation[part]
         return observation
+
+    def read(self, observation: Any, *batch: int) -> np.ndarray:
+        """This leaf's part. NumPy would broadcast a wrong shape, and cut off fractions, without a word."""
+        try:
+            value = self.pick(observation)
+            value = value if type(value) is np.ndarray else np.asarray(value)
+        except (KeyError, IndexError, TypeError, ValueError):
+            raise InputError(f"{self.key} is missing, or is not an array of shape {self.shape}.") from None
+        if value.shape != (shape := batch + self.shape):
+            raise InputError(f"{self.key} has shape {value.shape}, but its space has shape {shape}.")
+        if value.dtype != self.dtype:
+            if value.dtype.kind not in "biuf":
+                raise InputError(f"{self.key} must hold numbers, and holds {value.ravel()[:3].tolist()}.")
+            if self.kind != "vector" and (value != value.astype(self.dtype)).any():
+                raise InputError(
+                    f"{self.key} has {value.dtype} values that its space, {self.space}, cannot hold."
+                )
+        return value
 
 
 class Spaces:
@@ -64,10 +84,27 @@ class Spaces:
         self.leaves = [_leaf(p, space) for p, space in found if p not in ignored and p[:1] != (MASK,)]
         if not self.leaves:
             raise InputError("No part of the observation is left to learn from. Check --ignore-keys.")
+        self.discrete_ranges = {
+            leaf.key: (
+                leaf.space.start,
+                leaf.space.start + getattr(leaf.space, "nvec", getattr(leaf.space, "n", 0)) - 1,
+            )
+            for leaf in self.leaves
+            if leaf.kind == "discrete"
+        }
         self.action_parts: list[tuple[Path, Any]] = list(_leaves(action_space))
         for _, part in self.action_parts:
             if not isinstance(part, (spaces.Box, *_DISCRETE)):
                 raise InputError(f"Actions cannot be a {type(part).__name__}. Use Box or discrete spaces.")
+        for name, parts in (
+            ("observation", [x.space for x in self.leaves]),
+            ("action", [p for _, p in self.action_parts]),
+        ):
+            if (size := sum(map(_size, parts))) > (most := _MOST_NUMBERS[name]):
+                raise InputError(
+                    f"The env's {name} space takes {size:,} numbers, counting each option of a discrete "
+                    f"value, and {most:,} is the most. Wrap the env to give a smaller one, or a Box."
+                )
         self.choices = [count for _, part in self.action_parts for count in choice_counts(part)]
         self.continuous = sum(math.prod(p.shape) for _, p in self.action_parts if isinstance(p, spaces.Box))
         self.masked = bool(self.choices) and (masked or self.mask_in_observation)
@@ -130,23 +167,21 @@ class Spaces:
 
     def empty_observations(self, *batch: int) -> Arrays:
         arrays = {leaf.key: np.zeros((*batch, *leaf.shape), leaf.dtype) for leaf in self.leaves}
+        for key, (low, high) in self.discrete_ranges.items():
+            arrays[key][:] = np.clip(0, low, high)
         return arrays | {MASK: np.ones((*batch, sum(self.choices)), bool)} if self.masked else arrays
 
     def check_observation(self, observation: Any, leaves: Sequence[Leaf] | None = None) -> None:
         """NumPy would broadcast a wrong shape into a batch without a word."""
         for leaf in self.leaves if leaves is None else leaves:
-            try:
-                shape = np.shape(leaf.pick(observation))
-            except (KeyError, IndexError, TypeError, ValueError):
-                raise InputError(
-                    f"{leaf.key} is missing, or is not an array of shape {leaf.shape}."
-                ) from None
-            if shape != leaf.shape:
-                raise InputError(f"{leaf.key} has shape {shape}, but its space has shape {leaf.shape}.")
+            value = leaf.read(observation)
+            low, high = self.discrete_ranges.get(leaf.key, (None, None))
+            if low is not None and ((value < low) | (value > high)).any():
+                raise InputError(f"{leaf.key} is {value}, which is outside its space, {leaf.space}.")
 
     def write_observation(self, observation: Any, into: Arrays, row: int) -> None:
         for leaf in self.leaves:
-            into[leaf.key][row] = leaf.pick(observation)
+            into[leaf.key][row] = leaf.read(observation)
 
     def mask_row(self, mask: Any) -> np.ndarray:
         """A mask as one row. It may come flat already, or nested as the action space is."""
@@ -218,6 +253,12 @@ def choice_counts(space: Any) -> list[int]:
     return [int(space.n)] if isinstance(space, spaces.Discrete) else []
 
 
+def _size(space: Any) -> int:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return sum(choice_counts(space))
+    return math.prod(space.shape)
+
+
 def _children(space: Any) -> list[tuple[Any, Any]]:
     return list(space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces))
 
@@ -225,7 +266,7 @@ def _children(space: Any) -> list[tuple[Any, Any]]:
 def _leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for name, child in _children(space):
-            yield from _leaves(child, (*path, name))
+            yield from _leaves(child, (*path, name.item() if isinstance(name, np.generic) else name))
     else:
         yield path, space
 
@@ -291,7 +332,12 @@ def _describe(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "spaces": [_describe(child) for child in space]}
     if isinstance(space, spaces.Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+        return {
+            "type": "Discrete",
+            "n": int(space.n),
+            "start": int(space.start),
+            "dtype": np.dtype(space.dtype).name,
+        }
     if isinstance(space, spaces.MultiDiscrete):
         options = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
         return {"type": "MultiDiscrete", **options, "dtype": np.dtype(space.dtype).name}
@@ -299,9 +345,19 @@ def _describe(space: Any) -> dict[str, Any]:
         return {"type": "Ignored"}
     shape = [int(size) for size in space.shape]
     if isinstance(space, spaces.MultiBinary):
-        return {"type": "MultiBinary", "shape": shape}
-    low, high = ((b.flat[0] if (b == b.flat[0]).all() else b).tolist() for b in (space.low, space.high))
+        return {"type": "MultiBinary", "shape": shape[0] if isinstance(space.n, int) else shape}
+    low, high = _compact(space.low), _compact(space.high)
     return {"type": "Box", "low": low, "high": high, "shape": shape, "dtype": np.dtype(space.dtype).name}
+
+
+def _compact(bound: np.ndarray) -> Any:
+    """Without the axes along which it does not vary. A large one is a tensor, which loads far faster."""
+    for axis in range(bound.ndim):
+        if (bound == (first := bound.take([0], axis))).all():
+            bound = first
+    if bound.size > _LONGEST_LIST:
+        return torch.from_numpy(bound.copy())
+    return bound.item() if bound.size == 1 else bound.tolist()
 
 
 def _rebuild(data: dict[str, Any]) -> spaces.Space:
@@ -311,12 +367,15 @@ def _rebuild(data: dict[str, Any]) -> spaces.Space:
         case "Tuple":
             return spaces.Tuple(_rebuild(child) for child in data["spaces"])
         case "Discrete":
-            return spaces.Discrete(data["n"], start=data["start"])
+            typed = {} if data.get("dtype", "int64") == "int64" else {"dtype": data["dtype"]}
+            return spaces.Discrete(data["n"], start=data["start"], **typed)
         case "MultiDiscrete":
             return spaces.MultiDiscrete(data["nvec"], dtype=data["dtype"], start=data["start"])
         case "MultiBinary":
             return spaces.MultiBinary(data["shape"])
         case "Box":
-            low, high = (np.full(data["shape"], data[bound], data["dtype"]) for bound in ("low", "high"))
+            low, high = (
+                np.full(data["shape"], np.asarray(data[bound], data["dtype"])) for bound in ("low", "high")
+            )
             return spaces.Box(low, high, dtype=data["dtype"])
     return spaces.Space()

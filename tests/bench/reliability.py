@@ -1,16 +1,19 @@
 """Chaos: kill each recipe at random moments. Soak: run each for long, and watch what it holds."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
 import random
+import signal
 import statistics
+import sys
 import tempfile
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing import resource_tracker
+from multiprocessing import resource_tracker, util
 from pathlib import Path
 
 import psutil
@@ -18,32 +21,62 @@ import psutil
 from tests.bench.measure import print_row, run_parts
 from toolkit.cli import main
 from toolkit.parallel import forkserver
+from toolkit.run.checkpoint import read_checkpoint
+from toolkit.run.folder import RunFolder
 
-KILLS = 20
-# Each trains on CartPole-v1. The soak runs ten times the 100,000 frames that PPO needs for it.
-RECIPES = {
-    "ppo": "--workers 2",
-    "threaded_ac": "",
-    "reinforce": "--ranks 2 --stop-at 999",
-    "a2c": "--ranks 2",
-    "a3c": "--workers 2",
-}
+KILLS = 100
+SOAKED = [
+    "ppo --workers 2",
+    "threaded_ac",
+    "reinforce --ranks 2 --stop-at 999",
+    "a2c --ranks 2",
+    "a3c --workers 2",
+]
+SAC = "sac --env Pendulum-v1 --warm-up 32 --replay-ratio 4 --minibatch 32 --replay-size 2000"
+KILLED = [
+    *SOAKED,
+    *(f"ppo --collector {name} --workers 2" for name in ("sync", "server", "torchrl")),
+    SAC,
+    f"{SAC} --collector async",
+]
+# Half are SIGKILL to the main process, and half of those are aimed at a save. The rest go to the whole group.
+SIGNALS = [signal.SIGKILL] * 5 + [signal.SIGHUP] * 2 + [signal.SIGTERM] * 2 + [signal.SIGINT]
 
 
 def train(arguments, tag):
     os.environ["CHAOS"] = tag  # marks every process that this one starts
+    os.setsid()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
     # A real command has a tracker of its own, which removes its semaphores when it dies.
     resource_tracker._resource_tracker._fd = resource_tracker._resource_tracker._pid = None
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    util.spawnv_passfds = functools.partial(spawn_or_fork, util.spawnv_passfds)
+    forkserver.start()
     main(arguments)
 
 
-def start(recipe, out, flags, tag=""):
-    """The `toolkit` command, in a process that has torch imported already: a hundred imports take minutes."""
-    line = f"train {recipe} --env CartPole-v1 {RECIPES[recipe]} --eval-every 0 --resume {flags} --out"
-    forkserver.start()
-    process = forkserver.CONTEXT.Process(target=train, args=([*line.split(), out], tag))
+def spawn_or_fork(spawn, path, command, kept):
+    """The command's own fork server is forked too, so that it need not import torch again."""
+    if "forkserver" not in command[-1]:
+        return spawn(path, command, kept)
+    if pid := os.fork():
+        return pid
+    try:
+        for descriptor in {int(name) for name in os.listdir("/proc/self/fd")} - {0, 1, 2, *kept}:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+        exec(command[-1], {})
+    finally:
+        os._exit(0)
+
+
+def start(case, out, flags, tag=""):
+    """The `toolkit` command, in a process that has torch imported already: a thousand imports take hours."""
+    recipe, *own = case.split()
+    line = ["train", recipe, "--env", "CartPole-v1", *own, "--eval-every", "0", "--resume", *flags.split()]
+    forkserver.CONTEXT.set_forkserver_preload(["toolkit.parallel.preload", "matplotlib.figure"])
+    process = forkserver.CONTEXT.Process(target=train, args=([*line, "--out", out], tag))
     process.start()
     return process
 
@@ -73,34 +106,55 @@ def shared_memory_of(processes):
     return inodes
 
 
-def kill_once(recipe, out, tag, in_a_save, generator):
-    """Returns whether a save was cut short, and the shared memory that the run held."""
-    checkpoints = Path(out) / "checkpoints"
-    before = max(checkpoints.glob("*.pt"), default=None)
-    process = start(recipe, out, "--frames 1e9 --save-every 1 --log-every 0 --compile off", tag)
-    while max(checkpoints.glob("*.pt"), default=None) == before:
+def kill_once(case, out, tag, number, generator):
+    """Returns whether a save was cut short, whether anything was lost, and the shared memory that it held."""
+    folder, sent = RunFolder(out), SIGNALS[number % len(SIGNALS)]
+    before, partials = folder.checkpoints()[-1:], functools.partial(Path(out).glob, "checkpoints/.*.partial")
+    process = start(case, out, "--frames 1e9 --save-every 1 --log-every 0 --compile off", tag)
+    while (saved := folder.checkpoints()[-1:]) == before:
         if not process.is_alive():
-            raise RuntimeError(f"{recipe} did not resume: exit status {process.exitcode}")
+            raise RuntimeError(f"{case} did not resume: exit status {process.exitcode}")
         time.sleep(0.02)
     held = shared_memory_of(tree_of(process))
     time.sleep(generator.uniform(0, 0.3))
-    while in_a_save and not any(checkpoints.glob(".*.partial")) and process.is_alive():
+    while sent == signal.SIGKILL and number % 2 and not any(partials()) and process.is_alive():
         time.sleep(0.0005)
-    process.kill()
-    process.join()
-    return any(checkpoints.glob(".*.partial")), held
+    (os.kill if sent == signal.SIGKILL else os.killpg)(process.pid, sent)
+    process.join(120)
+    frames = read_checkpoint(folder.checkpoints()[-1])["frames"]
+    is_kept = frames >= int(saved[0].stem) and process.exitcode == (
+        -9 if sent == signal.SIGKILL else 128 + sent
+    )
+    if sent != signal.SIGKILL:
+        is_kept &= folder.read_summary()["status"] == "interrupted" and frames >= frames_logged(out)[-1]
+    if not is_kept:
+        print(
+            f"{case}: {sent.name} gave exit status {process.exitcode}, {folder.read_summary()}",
+            file=sys.stderr,
+        )
+        process.kill()
+    return any(partials()), not is_kept, held
 
 
-def chaos_row(recipe):
+def chaos_row(case):
     tag, generator = uuid.uuid4().hex, random.Random(0)
     with tempfile.TemporaryDirectory() as out:
-        cut, held = zip(*(kill_once(recipe, out, tag, n % 2, generator) for n in range(KILLS)), strict=True)
-        start(recipe, out, f"--frames {frames_logged(out)[-1] + 2000} --compile off", tag).join()
+        cut, lost, held = zip(*(kill_once(case, out, tag, n, generator) for n in range(KILLS)), strict=True)
+        start(case, out, f"--frames {frames_logged(out)[-1] + 500} --compile off", tag).join()
         status, frames = json.loads((Path(out) / "summary.json").read_text())["status"], frames_logged(out)
-    _, alive = psutil.wait_procs(tagged_processes(tag), timeout=10)
+    _, alive = psutil.wait_procs(tagged_processes(tag), timeout=15)
     files = {entry.inode() for entry in os.scandir("/dev/shm")} & set().union(*held)
     repeated = sum(later <= earlier for earlier, later in itertools.pairwise(frames))
-    return recipe, KILLS, sum(cut), status, repeated, len(alive), len(files)
+    return (
+        f"`{case.replace(SAC, 'sac')}`",
+        KILLS,
+        sum(cut),
+        sum(lost),
+        status,
+        repeated,
+        len(alive),
+        len(files),
+    )
 
 
 def soak_row(recipe):
@@ -132,19 +186,21 @@ def soak_row(recipe):
     )
 
 
-def table(make_row, *header):
+def table(make_row, cases, *header):
     print_row(*header, header=True)
-    with ThreadPoolExecutor(len(RECIPES)) as pool:
-        for row in pool.map(make_row, RECIPES):
+    with ThreadPoolExecutor(len(SOAKED)) as pool:
+        for row in pool.map(make_row, cases):
             print_row(*row)
 
 
 def chaos(_):
     table(
         chaos_row,
+        KILLED,
         "Recipe",
         "Kills",
         "In a save",
+        "Lost",
         "Ends as",
         "Repeated rows",
         "Processes left",
@@ -153,7 +209,7 @@ def chaos(_):
 
 
 def soak(_):
-    table(soak_row, "Recipe", "Frames", "Resident MiB", "Open files", "Frames a CPU second")
+    table(soak_row, SOAKED, "Recipe", "Frames", "Resident MiB", "Open files", "Frames a CPU second")
 
 
 if __name__ == "__main__":

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import rows, summary
+from tests.helpers import rows, start_training, summary
 
 pytestmark = pytest.mark.slow
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 LEARN_AND_LOSE_A_WORKER = """
 import threading, psutil
-from tests.helpers import is_gone, wait_until
+from tests.helpers import start_training, summary, is_gone, wait_until
 from toolkit.recipes import ppo
 
 seen = {}
@@ -34,9 +34,9 @@ wait_until(lambda: all(is_gone(c) for c in seen["children"] if not is_gone(c) an
 SAME_BATCHES_THEN_A_FAILURE = """
 import pytest, ray, torch
 from tests.collect.test_workers import drift
-from tests.helpers import collect, small_config
+from tests.helpers import start_training, summary, collect, small_config
 from tests.tiny_envs import Faulty
-from toolkit.parallel.processes import WorkerFailed
+from toolkit.errors import WorkerFailed
 
 ray.init("local", include_dashboard=False, num_cpus=2)
 both = (collect(small_config(collector=name, workers=2, envs=3), 4, drift)[1] for name in ("ray", "async"))
@@ -74,3 +74,11 @@ def test_it_learns_cartpole_and_survives_a_lost_worker(tmp_path):
 def test_it_joins_a_running_ray_and_gives_the_batches_of_async_workers(tmp_path):
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     assert "was lost" not in run_isolated(SAME_BATCHES_THEN_A_FAILURE, tmp_path, **quiet)
+
+
+@pytest.mark.slow
+def test_sigterm_saves_though_ray_has_a_handler_of_its_own(tmp_path):
+    process, _ = start_training("ppo --collector ray --workers 1 --frames 1e8 --compile off", tmp_path)
+    process.terminate()
+    process.communicate(timeout=120)
+    assert (process.returncode, summary(tmp_path)["status"]) == (143, "interrupted")

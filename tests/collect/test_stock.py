@@ -13,7 +13,7 @@ from tests.collect.test_on_device import Ladders
 from tests.helpers import collect, last_checkpoint, rows, small_config
 from tests.tiny_envs import Counter, Everything, Faulty, Match
 from toolkit.envs import EnvSource
-from toolkit.parallel.processes import WorkerFailed
+from toolkit.errors import WorkerFailed
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.recipes import ppo, sac
 

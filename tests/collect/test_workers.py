@@ -7,7 +7,7 @@ import torch
 
 from tests.helpers import collect, is_gone, small_config
 from tests.tiny_envs import Counter, Faulty
-from toolkit.parallel.processes import WorkerFailed
+from toolkit.errors import WorkerFailed
 
 
 def drift(model):

@@ -1,6 +1,8 @@
 import numpy as np
+import pyarrow
 import pytest
 from gymnasium.utils.env_checker import check_env
+from pyarrow import parquet
 
 from toolkit import InputError
 from toolkit.envs import EnvSource
@@ -83,3 +85,86 @@ def test_bad_data_is_refused(tmp_path, monkeypatch, kwargs, message):
     np.save("objects.npy", np.array([{}]), allow_pickle=True)
     with pytest.raises(InputError, match=message):
         EnvSource(SERIES, kwargs)
+
+
+CLEAN = [["date", "Price", "size", "reward_0", "reward_1"]]
+CLEAN += [[f"2024-01-{n + 1:02d}", f"{n}.5", f"{n}", "1.25", f"-{n}.0"] for n in range(20)]
+
+
+def text(separator=",", rows=CLEAN, end="\n"):
+    return "".join(separator.join(row) + end for row in rows)
+
+
+def read(tmp_path, content, name="a.csv", **options):
+    if content is not None:
+        (tmp_path / name).write_text(content, "utf-8", newline="")
+    env = EnvSource(SERIES, {"data": tmp_path / name, "window": 2} | options).make().unwrapped
+    return [part.tolist() for part in env._recordings[0]]
+
+
+EXPECTED = [[[n + 0.5, n] for n in range(20)], [[1.25, -n] for n in range(20)]]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        text(),
+        "\ufeff" + text(end="\r\n"),
+        text("\t"),
+        text(", "),
+        text(";").replace(".", ","),
+        "Prices, by day\n\n" + text(end="\n\n") + ",,,,\n",
+        "Report 2024;;;;\nsep=;\n" + text(";"),
+        text().upper(),
+        text(rows=[[f'"{cell}"' for cell in row] for row in CLEAN]),
+        text(rows=[[str(n - 1) * bool(n), *row] for n, row in enumerate(CLEAN)]),
+        text().replace("2024-01-", "1/Jan/20"),
+        text().replace("2024-01-", "Jan "),
+    ],
+    ids=range(12),
+)
+def test_a_csv_as_people_save_it(tmp_path, content):
+    assert read(tmp_path, content) == EXPECTED
+
+
+def test_parquet_and_columns_by_name(tmp_path):
+    table = {
+        name: [cell if name == "date" else float(cell) for cell in cells]
+        for name, *cells in zip(*CLEAN, strict=True)
+    }
+    parquet.write_table(pyarrow.table(table), tmp_path / "a.PARQUET")
+    assert read(tmp_path, None, "a.PARQUET") == EXPECTED
+    chosen = read(tmp_path, text(), feature_columns="SIZE, price", reward_columns=["Reward 1", "size"])
+    assert [part[3] for part in chosen] == [[3, 3.5], [-3, 3]]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (text().replace("3.5", "n/a"), {}, "line 5: the column 'Price' holds 'n/a'"),
+        (text().replace(",3.5", ","), {}, "line 5: the column 'Price' is empty"),
+        (text(";").replace(";3;", ";1,500;"), {}, "line 5: the column 'size' holds '1,500'"),
+        (text(rows=CLEAN[1:]), {}, "has no header"),
+        (text(), {"feature_columns": "Prices"}, "no column 'Prices'. Did you mean price"),
+        (text().replace("size", "PRICE"), {}, "two columns named 'price'"),
+        (text().replace("reward_", "pay_"), {}, "reward_columns"),
+        (text(), {"reward_columns": "size"}, "nothing to learn"),
+        ("", {}, "no rows of numbers"),
+    ],
+    ids=range(9),
+)
+def test_a_csv_that_cannot_be_read_for_sure_is_refused_with_the_cause(tmp_path, content, options, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, content, **options)
+
+
+def test_a_folders_files_are_read_or_named(tmp_path, capsys):
+    for name, count in (("a", 50), ("b", 50), ("short", 9)):
+        np.savez(tmp_path / f"{name}.npz", features=ROWS[:count], rewards=TABLE[:count])
+    (tmp_path / "b.npz").rename(tmp_path / "b.NPZ")
+    (tmp_path / "c.xlsx").touch()
+    source = EnvSource(SERIES, {"data": tmp_path, "window": 4})
+    assert len(source.make().unwrapped._recordings) == 3
+    first, second = capsys.readouterr().err.splitlines()
+    assert first.endswith("are not read: c.xlsx.")
+    assert second.endswith(f"too short to evaluate on windows of 4: {tmp_path}/short.npz.")

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -94,3 +96,13 @@ def test_a_network_that_branches_is_refused(tmp_path):
     ppo.train(small_config(encoder=lambda _: Branching(), frames=32, out=tmp_path / "run"))
     with pytest.raises(toolkit.InputError, match="cannot be exported"):
         toolkit.export(tmp_path / "run", tmp_path / "policy.pt2", encoder=lambda _: Branching())
+
+
+@pytest.mark.parametrize("suffix", ["pt2", "onnx"])
+def test_a_file_holds_none_of_the_users_paths_and_telemetry_is_off(tmp_path, monkeypatch, suffix):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    ppo.train(small_config(frames=32, out=tmp_path / "run"))
+    content = toolkit.export(tmp_path / "run", tmp_path / f"policy.{suffix}").path.read_bytes()
+    assert b"site-packages" not in content
+    assert os.path.dirname(toolkit.__file__).encode() not in content
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"

@@ -6,8 +6,8 @@ import torch
 import toolkit
 from tests.helpers import last_checkpoint, make_model, rows, summary, wait_until
 from tests.tiny_envs import Counter, Faulty, Match, Recall
+from toolkit.errors import WorkerFailed
 from toolkit.learn.flat_optimizer import FlatOptimizer
-from toolkit.parallel.processes import WorkerFailed
 from toolkit.recipes import a3c
 from toolkit.run import Hogwild
 

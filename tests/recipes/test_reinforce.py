@@ -9,8 +9,8 @@ from tests.helpers import last_checkpoint, make_model, rows, summary
 from tests.parallel.on_ranks import on_ranks
 from tests.tiny_envs import Counter, Faulty, Match
 from toolkit.collect import episode_collector
+from toolkit.errors import WorkerFailed
 from toolkit.parallel import Ranks
-from toolkit.parallel.processes import WorkerFailed
 from toolkit.recipes import reinforce
 
 

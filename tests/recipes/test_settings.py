@@ -9,6 +9,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict
 
+from tests.envs.test_as_written import Grid, Thermostat
 from tests.helpers import last_checkpoint, rows, summary
 from tests.tiny_envs import Counter
 from toolkit.cli.recipes import recipe_sources
@@ -92,6 +93,8 @@ LEARNING = {
     "squash_mean": (True, {}),
     "log_std_scale": (0.1, {}),
     "log_std": (-1, {}),
+    "scale_actions": (False, {"env": Thermostat}),
+    "scale_images": (False, {"env": Grid}),
     "normalize": (False, {}),
     "normalize_rewards": (False, {}),
     "reward_clip": (0.5, {"normalize": False}),

@@ -13,8 +13,8 @@ import toolkit
 from tests.helpers import last_checkpoint, make_model, rows, summary, wait_until
 from tests.tiny_envs import Counter, Faulty, Match
 from toolkit.collect import replay_collector
+from toolkit.errors import WorkerFailed
 from toolkit.learn import Learner, ReplayMemory
-from toolkit.parallel.processes import WorkerFailed
 from toolkit.recipes import threaded_ac
 
 

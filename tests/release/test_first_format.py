@@ -31,6 +31,6 @@ def test_oversized_files_are_refused_unread(tmp_path):
     with pytest.raises(toolkit.InputError, match="1 MiB"):
         ppo.Config.from_file(tmp_path / "c.toml")
     with zipfile.ZipFile(tmp_path / "c.pt", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("archive/data.pkl", bytes(17 * 2**20))
-    with pytest.raises(toolkit.InputError, match="16 MiB"):
+        archive.writestr("archive/data.pkl", bytes(257 * 2**20))
+    with pytest.raises(toolkit.InputError, match="256 MiB"):
         toolkit.load_policy(tmp_path / "c.pt")

@@ -9,7 +9,7 @@ import torch
 
 from tests.helpers import last_checkpoint, rows, small_config, summary
 from tests.tiny_envs import Counter, Everything, Faulty
-from toolkit.parallel.processes import WorkerFailed
+from toolkit.errors import WorkerFailed
 from toolkit.recipes import a3c, ppo
 from toolkit.run import keeper
 

@@ -1,10 +1,15 @@
 import json
+import socket
+import subprocess
+import sys
+from unittest.mock import Mock
 
 import pytest
 
 from tests.helpers import rows, small_config
 from toolkit.recipes import ppo
 from toolkit.run import loggers
+from toolkit.run.folder import RunFolder
 
 
 def train_crash_and_resume(out, logger):
@@ -71,3 +76,25 @@ def test_a_logger_that_breaks_does_not_end_the_run(tmp_path, monkeypatch, capsys
     monkeypatch.setattr(loggers, "_tensorboard", lambda *_: loggers._Opened(write, lambda _: None, 0))
     assert ppo.train(small_config(out=tmp_path, logger="tensorboard")).frames == 128
     assert capsys.readouterr().err.count("the server has gone") == 1
+
+
+@pytest.mark.slow
+def test_a_dead_mlflow_server_costs_seconds(tmp_path, monkeypatch, capsys):
+    """Each request would otherwise be retried for four minutes, which is past this limit."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{unused.getsockname()[1]}")
+        flags = ["train", "ppo", "--collector", "inline", "--frames", "256", "--logger", "mlflow", "--out"]
+        done = subprocess.run(
+            [sys.executable, "-m", "toolkit", *flags, tmp_path], capture_output=True, timeout=200
+        )
+    assert (done.returncode, b"mlflow did not start" in done.stderr) == (0, True)
+
+
+def test_wandb_is_given_a_time_to_finish_in(tmp_path, monkeypatch):
+    given = {}
+    monkeypatch.setattr(
+        "torchrl.record.loggers.WandbLogger", lambda *_, **options: given.update(options) or Mock()
+    )
+    loggers._wandb(RunFolder(tmp_path), {})
+    assert given["settings"] == {"finish_timeout": 20}

@@ -4,7 +4,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from toolkit.errors import InputError, exit_status, suggest
+from toolkit.errors import InputError, exit_status, keep_output_for_results, suggest
 
 _COMMANDS = {
     "train": ("training", "RECIPE [FLAGS]", "Train an agent."),
@@ -24,6 +24,8 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if arguments is None:
+        keep_output_for_results()
     with exit_status():
         if name in ("-h", "--help"):
             print(_help())

@@ -60,7 +60,7 @@ def _table(scores: dict[str, Any]) -> str:
     """The other means. One named `figure/task` goes in that task's row."""
     rows: dict[str, dict[str, str]] = {"all": {}}
     for name, value in scores.items():
-        if isinstance(value, float) and not name.startswith("return_"):
+        if isinstance(value, float) and name not in ("return_mean", "return_std"):
             figure, _, task = name.partition("/")
             rows.setdefault(task or "all", {})[figure] = f"{value:.4g}"
     figures = list(dict.fromkeys(figure for row in rows.values() for figure in row))

@@ -20,9 +20,9 @@ def import_command(arguments: Sequence[str]) -> None:
 def scenes_command(arguments: Sequence[str]) -> None:
     settings = [
         Setting("out", str, None, "The folder to write to."),
-        Setting("count", int, 2, "How many rooms.", least=1),
+        Setting("count", int, 2, "How many rooms.", least=1, most=1_000),
         Setting("size", int, 6, "Cells along a wall. Each free cell is four states.", least=2, most=20),
-        Setting("features", int, 128, "Width of a view's features.", least=1),
+        Setting("features", int, 128, "Width of a view's features.", least=1, most=65_536),
         Setting("seed", int, 0, "Seeds the rooms.", least=0),
     ]
     given = checked_flags(settings, arguments, "toolkit scenes")

@@ -4,11 +4,10 @@ import ast
 import re
 from collections.abc import Sequence
 from importlib import resources
-from pathlib import Path
 
 from toolkit.cli.arguments import parse_command
 from toolkit.config.fields import Setting
-from toolkit.config.files import presets_of
+from toolkit.config.files import presets_of, user_path
 from toolkit.errors import InputError, suggest
 
 
@@ -37,7 +36,7 @@ def copy_command(arguments: Sequence[str]) -> None:
     to = Setting("to", str | None, None, "The new file. By default my_RECIPE.py.")
     name, given = parse_command("copy", "RECIPE", [to], arguments)
     require_recipe(name)
-    path = Path(given.get("to") or f"my_{name}.py")
+    path = user_path(given.get("to") or f"my_{name}.py")
     # A name of its own keeps `toolkit resume` from continuing the copy's runs with the original's code.
     own = re.sub(r"\W", "_", path.stem)
     own = f"my_{own}" if own in recipe_sources() else own

@@ -12,7 +12,8 @@ from typing import Any
 import toolkit
 from toolkit.cli.arguments import checked_flags, parse_command
 from toolkit.cli.recipes import require_recipe
-from toolkit.config.fields import Setting, parse_literal, settings_of
+from toolkit.config.fields import Setting, settings_of
+from toolkit.config.literals import parse_literal, parse_values, split_values
 from toolkit.errors import InputError, notice
 from toolkit.parallel import forkserver
 
@@ -43,7 +44,7 @@ def sweep_command(arguments: Sequence[str]) -> None:
 
     recipe = open_recipe(arguments[0])
     own = [setting for name, setting in settings_of(recipe.Config).items() if name not in ("out", "resume")]
-    _, given = parse_command("sweep", "RECIPE", [*_SWEEP, FILE, *own], _joined(arguments))
+    _, given = parse_command("sweep", "RECIPE", [*_SWEEP, FILE, *own], arguments)
     if "out" not in given:
         raise InputError("Name the sweep's folder with --out. Repeating the command then continues it.")
     given |= {flag: _values_by_name(flag, given[flag]) for flag in ("grid", "search") if flag in given}
@@ -68,36 +69,20 @@ def compare_command(arguments: Sequence[str]) -> None:
         notice(f"The figures, the CSV files and report.html are in {given['out']}.")
 
 
-def _joined(arguments: Sequence[str]) -> list[str]:
-    """`--grid a=1 --grid b=2` as `--grid a=1 b=2`. The parser would keep only the last."""
-    lists: dict[str, list[str]] = {}
-    others: list[str] = []
-    target = others
-    for word in arguments:
-        flag, _, value = word.partition("=")
-        if flag in ("--grid", "--search"):
-            target = lists.setdefault(flag, [flag])
-            target += [value] if value else []
-        else:
-            target = others if word.startswith("--") else target
-            target.append(word)
-    return [*others, *itertools.chain(*lists.values())]
-
-
 def _values_by_name(flag: str, entries: Sequence[str]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for entry in entries:
-        name, _, text = entry.partition("=")
+        name, _, text = map(str.strip, entry.partition("="))
         if not text or name in found:
             raise InputError(
                 f"--{flag} takes NAME=VALUES once for each name, such as lr=1e-3,3e-4, not {entry!r}."
             )
         if flag == "search" and re.fullmatch(r"[-+\d][^,]*:[^,]*", text):
             found[name] = text
-        elif text.startswith("["):
+        elif text.startswith("[") and len(split_values(text)) == 1:
             if not isinstance(values := parse_literal(text), list):
                 raise InputError(f"--{flag}: {text} is not a TOML list. Write it like [[64,64],[256]].")
             found[name] = values
         else:
-            found[name] = [parse_literal(part.strip()) for part in text.split(",")]
+            found[name] = parse_values(f"--{flag} {name}", text)
     return found

@@ -5,14 +5,13 @@ import importlib
 import itertools
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from types import ModuleType
 
 from toolkit.cli.arguments import as_override, parse_command, run_settings
 from toolkit.cli.recipes import recipe_sources, require_recipe
-from toolkit.config.base import require_trust
-from toolkit.config.fields import settings_of
-from toolkit.config.files import from_stored, layered
+from toolkit.config.base import require_trust, with_older_defaults
+from toolkit.config.fields import check_all, settings_of
+from toolkit.config.files import from_stored, layered, read_toml, user_path
 from toolkit.errors import InputError
 from toolkit.parallel import forkserver
 
@@ -51,19 +50,27 @@ def resume_command(arguments: Sequence[str]) -> None:
     settings = settings_of(recipe.Config).values()
     changeable = [as_override(s) for s in settings if s.changeable and s.name not in ("preset", "resume")]
     run, given = parse_command("resume", "RUN", changeable, arguments)
-    stored = from_stored(checkpoint["config"])
-    require_trust(stored, given, given.get("trust_code", False), recipe.Config)
-    path = Path(run)
-    own = path if path.is_dir() else path.parent.parent
-    is_last = path.is_dir() or RunFolder(own).checkpoints()[-1:] == [path]
-    out = Path(given.get("out") or own)
-    in_place = is_last and out.resolve() == own.resolve()
+    path = user_path(run)
+    own = RunFolder(path if path.is_dir() else path.parent.parent)
+    is_last = path.is_dir() or own.checkpoints()[-1:] == [path.absolute()]
+    out = RunFolder(given.get("out") or own.path)
+    in_place = is_last and out.path.resolve() == own.path.resolve()
     if not in_place and not given.get("out"):
         raise InputError(f"{run} is not a run's last checkpoint. Name a new folder for it with --out.")
-    config = recipe.Config(**layered(stored, given) | {"out": out, "resume": True})
+    stored = with_older_defaults(recipe.Config, from_stored(checkpoint["config"]))
+    if is_last and own.config.exists():  # the user may have edited it
+        stored |= check_all(recipe.Config, read_toml(own.config))
+    require_trust(stored, given, given.get("trust_code", False), recipe.Config)
+    config = recipe.Config(**layered(stored, given) | {"out": out.path, "resume": True})
     if not in_place:
-        RunFolder(out).start_from(checkpoint)
-    report(recipe.train(config))
+        out.start_from(checkpoint)
+    try:
+        report(recipe.train(config))
+    except Exception:
+        if not in_place and (out.read_summary() or checkpoint)["frames"] == checkpoint["frames"]:
+            out.erase()
+            out.release()
+        raise
 
 
 def _expects_workers(name: str, flags: Sequence[str]) -> bool:

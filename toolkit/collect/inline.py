@@ -1,6 +1,7 @@
 """Collection in the learner's own thread: the simplest to debug."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from tensordict import TensorDict
 
@@ -9,7 +10,8 @@ from toolkit.collect.protocol import Collected, frames_in
 from toolkit.collect.rollout import Assignment, Rollout
 from toolkit.envs.batch import EnvBatch
 from toolkit.models import Agent
-from toolkit.parallel.watchdog import watchdog
+from toolkit.parallel.isolation import env_code
+from toolkit.parallel.watchdog import beat, watching
 
 
 class InlineCollector:
@@ -24,18 +26,21 @@ class InlineCollector:
         self._assignment, self._model, self._timeout, self._store = assignment, model, timeout, store
         self._whole_episodes = whole_episodes
         self._rollout: Rollout | None = None
-        self._version = 0
+        self._version, self._held = 0, ExitStack()
 
     def start(self, frames: int, positions: Positions | None = None) -> None:
         assignment = self._assignment.after(frames, positions)
-        # Whole episodes need each env alone, so that it can wait for the others.
-        envs = assignment.make_envs(EnvBatch) if self._whole_episodes else assignment.make_envs()
-        self._rollout = Rollout(envs, assignment, self._model)
+        self._held.enter_context(watching())
+        with env_code("The env", self._timeout):
+            # Whole episodes need each env alone, so that it can wait for the others.
+            envs = assignment.make_envs(EnvBatch) if self._whole_episodes else assignment.make_envs()
+            self._held.callback(envs.close)
+            self._rollout = Rollout(envs, assignment, self._model)
 
     def collect(self) -> Collected:
         rollout = self._rollout
         assert rollout is not None, "start() comes first"
-        with watchdog("The env", self._timeout) as beat:
+        with env_code("The env", self._timeout):
             batch = (rollout.play_episodes if self._whole_episodes else rollout.play)(self._version, beat)
         self._store(batch)
         episodes, metrics = rollout.envs.take_episodes(), {"policy_lag": 0.0}
@@ -45,5 +50,4 @@ class InlineCollector:
         self._version += 1
 
     def close(self) -> None:
-        if self._rollout is not None:
-            self._rollout.envs.close()
+        self._held.close()

@@ -1,5 +1,7 @@
 """Collection from a batched TorchRL env, with env, policy and batch all on the learner's device."""
 
+import functools
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,9 @@ from toolkit.envs.from_torchrl import set_action
 from toolkit.models import Agent
 from toolkit.models.deployed import LegalActions
 from toolkit.models.distribution import uniform_actions
+from toolkit.parallel.isolation import close_all, env_code
 from toolkit.parallel.seeds import Stream
-from toolkit.parallel.watchdog import watchdog
+from toolkit.parallel.watchdog import beat, watching
 from toolkit.spaces import MASK
 
 
@@ -25,7 +28,7 @@ class DeviceCollector:
     def __init__(self, assignment: Assignment, model: Agent, timeout: float) -> None:
         self._assignment, self._model, self._timeout = assignment, model, timeout
         self._size, self._device = len(assignment.indices), model.device
-        self._env = assignment.source.make_on_device(self._size, self._device)
+        self._held, self._env = ExitStack(), self._make_env()
         self._legal = LegalActions(model.spaces).to(self._device)
         self._actor = model.acting_on_device(self._size, assignment.gpu)
         self._version = 0
@@ -35,8 +38,11 @@ class DeviceCollector:
         self._generator = torch.Generator(device).manual_seed(assignment.seeds(Stream.ACTIONS)[0])
         self._playing, self._batches = assignment, 0
         self._uniform = np.random.default_rng(assignment.seeds(Stream.ACTIONS))
-        self._env.set_seed(assignment.seeds(Stream.ENV)[0])
-        self._now = self._env.reset()
+        self._held.enter_context(watching())
+        self._env = self._make_env() if self._env is None else self._env
+        with env_code("The env", self._timeout):
+            self._env.set_seed(assignment.seeds(Stream.ENV)[0])
+            self._now = self._env.reset()
         self._is_init = torch.ones(size, 1, dtype=torch.bool, device=device)
         self._state = torch.zeros(size, self._model.state_size, device=device)
         self._sums = torch.zeros(
@@ -46,7 +52,7 @@ class DeviceCollector:
     @torch.no_grad()
     def collect(self) -> Collected:
         steps = []
-        with watchdog("The env", self._timeout) as beat:
+        with env_code("The env", self._timeout):
             for noise in self._actor.draw(self._generator, self._assignment.steps):
                 steps.append(self._step(noise))
                 beat()
@@ -69,7 +75,13 @@ class DeviceCollector:
         self._version += 1
 
     def close(self) -> None:
-        self._env.close(raise_if_closed=False)
+        env, self._env = self._env, None
+        with self._held:
+            close_all([] if env is None else [functools.partial(env.close, raise_if_closed=False)])
+
+    def _make_env(self) -> Any:
+        with env_code("The env", self._timeout):
+            return self._assignment.source.make_on_device(self._size, self._device)
 
     def _step(self, noise: Tensor) -> dict[Any, Tensor]:
         is_init, inputs = self._is_init, self._observations(self._now)

@@ -6,6 +6,9 @@ because upstream's weight sync waits for ever on an actor that has died.
 
 import copy
 import os
+import signal
+import sys
+import threading
 import time
 import traceback
 from collections import deque
@@ -16,9 +19,10 @@ import torch
 
 from toolkit.collect.protocol import Collected, frames_in
 from toolkit.collect.rollout import Assignment, Rollout
-from toolkit.errors import notice
+from toolkit.errors import WorkerFailed, notice
 from toolkit.models import Agent
-from toolkit.parallel.processes import WorkerFailed, usable_cpus
+from toolkit.parallel.isolation import SECONDS_TO_CLOSE
+from toolkit.parallel.processes import usable_cpus
 
 # Ray reads these when it is imported. The second keeps a Ray that is started here on loopback.
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -38,10 +42,12 @@ class RayWorkers:
         self._assignment, self._model, self._timeout = assignment, model, timeout
         self._count = workers or min(len(assignment.indices), usable_cpus())
         self._upstream: Any = None
+        self._actors: list[Any] = []
 
     def start(self, frames: int, positions: object = None) -> None:
         self._frames, self._version, self._batches = frames, 0, 0
         local = {"address": "local", "include_dashboard": False, "num_cpus": self._count}
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         self._upstream = RayCollector(
             [dict] * self._count,  # `_Actor` makes the real envs
             torch.nn.Identity(),
@@ -51,6 +57,8 @@ class RayWorkers:
             weight_sync_schemes={},
             ray_init_config={"logging_level": "warning"} | ({} if "RAY_ADDRESS" in os.environ else local),
         )
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own would exit without a save
         self._actors = list(self._upstream.remote_collectors)
         self._asked: list[deque[Any]] = [deque() for _ in self._actors]
         self._publish()
@@ -78,6 +86,9 @@ class RayWorkers:
     def close(self) -> None:
         upstream, self._upstream = self._upstream, None
         if upstream is not None:
+            # Upstream only kills its actors.
+            closing = [actor.close_envs.remote() for actor in self._actors]
+            ray.wait(closing, num_returns=len(closing), timeout=SECONDS_TO_CLOSE)
             upstream.shutdown()
 
     def _publish(self) -> None:
@@ -129,6 +140,10 @@ class _Actor(Collector):
     def print_remote_collector_info(self) -> None:
         """Upstream calls this to log each actor's address."""
 
+    def close_envs(self) -> None:
+        if self._rollout is not None:
+            self._rollout.envs.close()
+
     def take_job(self, job: bytes) -> None:
         self._job = job
 
@@ -136,12 +151,13 @@ class _Actor(Collector):
         """A part and its episodes, or a traceback as text. Some exceptions end the actor if Ray gets them."""
         try:
             return self._play(weights, version)
-        except Exception:
+        except (Exception, SystemExit):
             return traceback.format_exc()
 
     def _play(self, weights: dict[str, Any], version: int) -> Any:
         if self._rollout is None:  # here, because only this call's errors are read
             torch.set_num_threads(1)
+            sys.stdout = sys.stderr
             share, self._model = cloudpickle.loads(self._job)
             self._rollout = Rollout(share.make_envs(), share, self._model)
         self._model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})

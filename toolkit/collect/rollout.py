@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import multiprocessing
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from toolkit.graphs.gpu import GpuOptions
 from toolkit.models import Agent
 from toolkit.models.distribution import uniform_actions
 from toolkit.parallel import Ranks
+from toolkit.parallel.isolation import seed_globals
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.spaces import MASK, Arrays
 
@@ -72,7 +74,11 @@ class Assignment:
         return [derive_seed(self.seed, stream, index, self.frames_done) for index in self.indices]
 
     def make_envs(self, make: Callable[..., EnvBatch] = make_batch) -> EnvBatch:
-        return make(self.source, self.seeds(Stream.ENV), self.indices.start)
+        if multiprocessing.parent_process():  # for draws that no env's own stream takes
+            seed_globals(self.seeds(Stream.GLOBAL)[0])
+        # What an env draws as it is made, such as a maze, is the same again on resume.
+        made_with = self.after(0).seeds(Stream.GLOBAL)
+        return make(self.source, self.seeds(Stream.ENV), self.indices.start, made_with)
 
 
 class Recorder:

@@ -40,6 +40,7 @@ class ServerCollector:
     def start(self, frames: int, positions: object = None) -> None:
         assignment, spaces = self._assignment.after(frames), self._model.spaces
         self._playing, self._batches = assignment, 0
+        self._rows.clear()
         self._actor = self._model.acting(self._size, assignment.gpu)
         self._states = self._actor.state.copy()
         self._generator = np.random.default_rng(assignment.seeds(Stream.ACTIONS))
@@ -113,6 +114,7 @@ def _share(arrays: Arrays) -> Shared:
 
 
 def _play(link: Link, job: bytes, group: np.ndarray, shared_requests: Shared, shared_answers: Shared) -> None:
+    link.plays()
     assignment = cloudpickle.loads(job)
     requests, answers = (
         {k: v.numpy() for k, v in part.items()} for part in (shared_requests, shared_answers)

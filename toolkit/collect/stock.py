@@ -1,5 +1,6 @@
 """What a worker of `--collector torchrl` gives TorchRL's own loop, and what it makes of the result."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from toolkit.envs.batch import Episode, Step
 from toolkit.envs.from_torchrl import set_action
 from toolkit.envs.transforms import TaskRewards
 from toolkit.models import Agent
+from toolkit.parallel.isolation import close_all, seed_globals
 from toolkit.parallel.seeds import Stream
 from toolkit.spaces import MASK, Arrays
 
@@ -34,6 +36,7 @@ class StockPlay:
         source, seeds = assignment.source, assignment.seeds(Stream.ENV)
         self._spaces, self._indices, self._beat = source.spaces, assignment.indices, beat
         self._batched = None if source.is_torchrl else BatchedEnv(source, seeds, assignment.indices.start)
+        self._envs: list[EnvBase] = []
         self._taps: list[TaskRewards | None] = []
         if self._batched is None:
             self.env = TransformedEnv(
@@ -72,13 +75,18 @@ class StockPlay:
             self._sums[done] = 0
         return self._player.batch(self._recorder.take(), version)
 
+    def close(self) -> None:
+        own = [functools.partial(env.close, raise_if_closed=False) for env in self._envs]
+        close_all(own if self._batched is None else [self._batched.close])
+
     def take_episodes(self) -> list[Episode]:
         episodes, self._episodes = self._episodes, []
         return self._batched._batch.take_episodes() if self._batched else episodes
 
     def _users_env(self, assignment: Assignment, shared: Mapping[str, Tensor], lock: Any) -> EnvBase:
         source, seeds = assignment.source, assignment.seeds(Stream.ENV)
-        envs = source.make_torchrl(len(seeds))
+        seed_globals(seeds[0])
+        envs = self._envs = source.make_torchrl(len(seeds))
         for env, seed in zip(envs, seeds, strict=False):
             self._taps.append(TaskRewards.within(env))
             if shared and source.transforms:

@@ -11,8 +11,9 @@ from tensordict import TensorDict
 
 from toolkit.collect.protocol import Collected, frames_in
 from toolkit.collect.rollout import Assignment, Rollout
+from toolkit.errors import WorkerFailed
 from toolkit.models import Agent
-from toolkit.parallel.processes import WorkerFailed
+from toolkit.parallel.isolation import SECONDS_TO_CLOSE
 from toolkit.parallel.weights import WeightVersions
 
 
@@ -37,13 +38,14 @@ class ThreadCollector:
         self._assignment, self._model, self._store, self._timeout = assignment, model, store, timeout
         self._weights, self._weights_lock = WeightVersions(model, slots=1), threading.Lock()
         self._version = 0
-        self._turns = threading.Semaphore(1)
-        self._results: queue.SimpleQueue[Collected | BaseException] = queue.SimpleQueue()
+        self._turns = threading.Semaphore(0)
         self._closed = False
         self._thread: threading.Thread | None = None
 
     def start(self, frames: int, positions: object = None) -> None:
-        self._weights.write(self._model, 0)
+        self._turns, self._closed, self._last_beat = threading.Semaphore(1), False, time.monotonic()
+        self._results: queue.SimpleQueue[Collected | BaseException] = queue.SimpleQueue()
+        self._weights.write(self._model, self._version)
         arguments = (self._assignment.after(frames), copy.deepcopy(self._model))
         if self._model.device.type == "cuda":
             torch.cuda.synchronize(self._model.device)  # the copy was made on the learner's stream
@@ -59,6 +61,8 @@ class ThreadCollector:
             except queue.Empty:
                 if time.monotonic() - self._last_beat > self._timeout:
                     raise WorkerFailed.hung("The collector thread", self._timeout) from None
+        if isinstance(result, SystemExit):
+            raise WorkerFailed(f"The env called sys.exit({result.code!r}).") from result
         if isinstance(result, BaseException):
             raise result
         self._turns.release()
@@ -75,7 +79,8 @@ class ThreadCollector:
         self._closed = True
         self._turns.release()
         if self._thread is not None:
-            self._thread.join(2)  # a hung env cannot be ended, and the thread is a daemon for that case
+            # A hung env cannot be ended, and the thread is a daemon for that case.
+            self._thread.join(0 if time.monotonic() - self._last_beat > self._timeout else SECONDS_TO_CLOSE)
 
     def _beat(self) -> None:
         if self._closed:

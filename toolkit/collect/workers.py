@@ -8,8 +8,9 @@ until that version exists. So `lag=1` overlaps acting with learning, `lag=0` is 
 """
 
 import copy
+import multiprocessing.util
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from queue import Empty
 from typing import Any, NamedTuple
 
@@ -84,12 +85,13 @@ class WorkerCollector:
             self._children.broadcast(self._version)
 
     def close(self) -> None:
-        if self._upstream is not None:
-            self._upstream.ask_to_close()
+        upstream, self._upstream = self._upstream, None
         self._children.close()
-        if self._upstream is not None:
+        if upstream is not None:
             threads = torch.get_num_threads()
-            self._upstream.shutdown(raise_on_error=False)
+            for pipe in upstream.pipes:
+                pipe.close()
+            upstream.shutdown(raise_on_error=False)
             torch.set_num_threads(threads)  # shutdown raises the count
 
 
@@ -130,10 +132,6 @@ class _Supervised(MultiAsyncCollector):
             self._receive_reports()
         return [(p.popleft(), e.popleft()) for p, e in zip(self._parts, self._reports, strict=True)]
 
-    def ask_to_close(self) -> None:
-        for pipe in self.pipes:
-            pipe.close()
-
     def _receive_reports(self) -> None:
         for index, report in self._children.receive():
             self._reports[index].append(report)
@@ -152,12 +150,18 @@ class _Supervised(MultiAsyncCollector):
         return self._sender, count, part
 
 
+def _close_at_exit(close: Callable[[], None]) -> None:
+    """A worker may be told to end while upstream's code runs, where no `finally` of ours would."""
+    multiprocessing.util.Finalize(None, close, exitpriority=100)
+
+
 class _Worker(Collector):
     """Runs in each worker process. Upstream carries its parts, and `_play` makes them."""
 
     def __init__(self, _: Any, *, create_env_kwargs: dict[str, Any], **unused: Any) -> None:
         self._given, self._link = create_env_kwargs, create_env_kwargs["link"]
         self._link.attach()
+        self._link.plays()
         self._use_buffers = self.closed = True
 
     def __iter__(self) -> Iterator[TensorDict]:
@@ -176,7 +180,8 @@ class _Worker(Collector):
                 yield kept
 
     def _open(self, assignment: Assignment, agent: Agent) -> None:
-        self._rollout = Rollout(assignment.make_envs(), assignment, agent)
+        _close_at_exit((envs := assignment.make_envs()).close)
+        self._rollout = Rollout(envs, assignment, agent)
 
     def _play(self, version: int) -> tuple[TensorDict, _Report]:
         rollout = self._rollout
@@ -192,6 +197,7 @@ class _StockWorker(_Worker):
     def _open(self, assignment: Assignment, agent: Agent) -> None:
         shared, lock = self._given["transforms"]
         self._stock = stock = StockPlay(assignment, agent, shared, lock, self._link.beat)
+        _close_at_exit(stock.close)
         frames = len(assignment.indices) * assignment.steps
         self._collector = Collector(
             stock.env, stock.policy, frames_per_batch=frames, use_buffers=False, trust_policy=True

@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from toolkit.config.fields import check_all, flag, setting, settings_of
-from toolkit.config.files import from_stored, layered, pick_preset, presets_of, read_toml, to_stored
+from toolkit.config.files import (
+    exactly,
+    from_stored,
+    layered,
+    pick_preset,
+    presets_of,
+    read_toml,
+    to_stored,
+    user_path,
+)
 from toolkit.config.groups import (
     CollectorSettings,
     EnvSettings,
@@ -19,15 +28,18 @@ from toolkit.config.groups import (
 )
 from toolkit.errors import InputError
 
+_IN_EVERY_RUN = {"reset_kwargs", "ignore_keys", "eval_max_episode_steps", "log_std_scale", "env_timeout"}
+
 
 class _Resolving(type):
     """Makes `Config(...)` lay its keywords over the preset, as flags are laid over it."""
 
     def __call__(cls, **given: Any) -> Any:
         given = check_all(cls, given)
-        stored_file = Path(given.get("out") or "") / "config.toml"
-        if given.get("resume") and given.get("out") and stored_file.exists():
-            beneath = _read_settings(cls, stored_file)
+        out = user_path(given.get("out") or "")
+        is_run = (out / "summary.json").exists() or (out / "checkpoints").exists()
+        if given.get("resume") and given.get("out") and is_run and (out / "config.toml").exists():
+            beneath = _read_settings(cls, out / "config.toml")
             require_trust(beneath, given, given.get("trust_code", False), cls)
             given["preset"] = "none"
         else:
@@ -42,9 +54,17 @@ class _Resolving(type):
 def _read_settings(config_class: type, path: str | Path) -> dict[str, Any]:
     values = read_toml(path)
     try:
-        return check_all(config_class, values)
+        values = check_all(config_class, values)
     except InputError as error:
         raise InputError(f"In {path}: {error}") from None
+    is_a_runs = values.get("preset") == "none" and values.keys() >= _IN_EVERY_RUN
+    return with_older_defaults(config_class, values) if is_a_runs else values
+
+
+def with_older_defaults(config_class: type, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run that was stored before a setting existed goes on as it was."""
+    older = {name: own.before for name, own in settings_of(config_class).items() if own.before is not None}
+    return older | dict(stored)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,7 +97,14 @@ class AgentConfig(BaseConfig, CollectorSettings):
 def stored_settings(config: BaseConfig) -> dict[str, Any]:
     """What `config.toml` and checkpoints hold. It names no preset, so retuning one cannot change it."""
     kept = (name for name, declared in settings_of(type(config)).items() if declared.role != "command")
-    return to_stored({name: getattr(config, name) for name in kept} | {"preset": "none"})
+    return {name: _stored(getattr(config, name)) for name in kept} | {"preset": "none"}
+
+
+def _stored(value: Any) -> Any:
+    """A setting's own type makes a tuple or a path of it again."""
+    if isinstance(value, tuple | list):
+        return [_stored(item) for item in value]
+    return exactly(str(value) if isinstance(value, Path) else value)
 
 
 def asked_ranks(config: BaseConfig) -> int | None:

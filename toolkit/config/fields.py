@@ -7,7 +7,6 @@ import math
 import numbers
 import os
 import re
-import tomllib
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -15,10 +14,12 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
 
-from toolkit.errors import InputError, suggest
+from toolkit.config.literals import doubt_about, parse_literal
+from toolkit.errors import InputError, notice, suggest
 
 Role = Literal["learning", "handling", "incidental", "command"]
 Ignored = Callable[[Any, Any], str | bool | None]
+MOST_ENTRIES = 1_000  # in a list of sizes
 _COUNT = re.compile(r"([+-]?\d[\d_]*\.?\d*(?:[eE]\+?\d{1,2})?)([kKM]?)")
 _MULTIPLIER = {"": 1, "k": 1_000, "K": 1_000, "M": 1_000_000}
 
@@ -34,11 +35,13 @@ def setting(
     role: Role = "learning",
     code: bool = False,
     ignored: Ignored | None = None,
+    before: Any = None,
 ) -> Any:
     """A config field, with all that the toolkit needs to know about it.
 
     `changeable` ones may differ on resume. `code` ones may name code, which is not imported unasked.
     `ignored(config, run)` returns why the setting has no effect in that run, or something false.
+    `before` is its value for runs that were stored before it existed, if that is not its default.
     `role` is for sweeps and comparisons: `learning` settings tell experiments apart, `handling` ones do only
     where seeds repeat, `incidental` ones never do, and `command` ones are not stored.
     """
@@ -51,6 +54,7 @@ def setting(
     }
     facts = {"role": role != "learning" and role, "code": code, "ignored": ignored}
     metadata |= {name: fact for name, fact in facts.items() if fact}  # the others are inherited
+    metadata |= {} if before is None else {"before": before}
     if isinstance(default, dict | list):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -69,6 +73,7 @@ class Setting:
     role: Role = "learning"
     code: bool = False
     ignored: Ignored | None = None
+    before: Any = None
     group: str = ""
 
     def check(self, value: Any) -> Any:
@@ -82,6 +87,8 @@ class Setting:
                 f"The setting {self.name} has the type {self.type}, which flags and TOML cannot give. Use "
                 "int, float, bool, str, Path, dict or a Literal; a tuple or list of one; or one | None."
             ) from None
+        if isinstance(value, tuple | list) and self.most is not None and len(value) > MOST_ENTRIES:
+            raise InputError(f"{flag(self.name)} takes at most {MOST_ENTRIES:,} values, not {len(value):,}.")
         for number in value if isinstance(value, tuple | list) else [value]:
             if isinstance(number, int | float):
                 self._check_range(number)
@@ -93,7 +100,7 @@ class Setting:
         if self.above is not None and number <= self.above:
             raise InputError(f"{flag(self.name)} must be above {self.above}, not {number}.")
         if self.most is not None and number > self.most:
-            raise InputError(f"{flag(self.name)} must be at most {self.most}, not {number}.")
+            raise InputError(f"{flag(self.name)} must be at most {self.most:,}, not {number:,}.")
 
 
 def flag(name: str) -> str:
@@ -119,24 +126,13 @@ def check_all(config_class: type, values: Mapping[str, Any]) -> dict[str, Any]:
     settings = settings_of(config_class)
     checked = {}
     for key, value in values.items():
-        name = key.replace("-", "_")
+        name = next((own for own in settings if own.lower() == key.lower().replace("-", "_")), key)
         if name not in settings:
             raise InputError(f"There is no setting {key!r}.{suggest(name, settings)}")
         if name in checked:
             raise InputError(f"{name} is given twice, with dashes and with underscores. Keep one.")
         checked[name] = settings[name].check(value)
     return checked
-
-
-def parse_literal(text: str) -> Any:
-    """A flag's value as the TOML number, boolean or list that it spells, and otherwise as text."""
-    if text in ("True", "False", "None"):
-        return {"True": True, "False": False, "None": None}[text]
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return text
-    return value if isinstance(value, bool | int | float | str | list | dict) else text
 
 
 class _Expected(Exception):
@@ -160,10 +156,12 @@ def _convert(kind: Any, value: Any) -> Any:
     if origin is Literal:
         # TOML users write `compile = true` for a choice between on and off.
         value = ("on" if value else "off") if isinstance(value, bool) and "on" in arguments else value
-        choices = {str(choice): choice for choice in arguments}
-        if str(value) not in choices:
-            raise _Expected("one of " + ", ".join(choices))
-        return choices[str(value)]
+        choices = {str(choice).lower(): choice for choice in arguments}
+        if value in arguments:
+            return value
+        if (word := str(value).strip().lower()) not in choices:
+            raise _Expected("one of " + ", ".join(map(str, arguments)))
+        return choices[word]
     if origin in (tuple, list) and arguments:
         items = value if isinstance(value, list | tuple) else [value]
         return origin(_convert(arguments[0], item) for item in items)
@@ -174,7 +172,8 @@ def _convert(kind: Any, value: Any) -> Any:
 
 def _to_int(value: Any) -> int:
     number = value
-    if isinstance(value, str) and (match := _COUNT.fullmatch(value.strip())):
+    is_grouped = re.fullmatch(r"\d{1,3}\.000", str(value).strip())  # 100.000 may be a hundred thousand
+    if isinstance(value, str) and not is_grouped and (match := _COUNT.fullmatch(value.strip())):
         number = Decimal(match[1].replace("_", "")) * _MULTIPLIER[match[2]]
     is_number = isinstance(number, numbers.Real | Decimal) and not isinstance(number, bool)
     if not is_number or not -(2**63) <= number < 2**63 or number != int(number):
@@ -186,13 +185,16 @@ def _to_float(value: Any) -> float:
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
-        raise _Expected("a number") from None
+        raise _Expected(
+            "a number, with a point as its decimal mark" if "," in str(value) else "a number"
+        ) from None
     if isinstance(value, bool) or not math.isfinite(number):
         raise _Expected("a finite number")
     return number
 
 
 def _to_bool(value: Any) -> bool:
+    value = parse_literal(value) if isinstance(value, str) else value
     if not isinstance(value, bool):
         raise _Expected("true or false")
     return value
@@ -207,10 +209,15 @@ def _to_str(value: Any) -> str:
 def _to_dict(value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
         return dict(value)
-    if not isinstance(value, list | tuple) or not all("=" in str(pair) for pair in value):
+    if not isinstance(value, list | tuple) or not all("=" in str(pair).lstrip()[1:] for pair in value):
         raise _Expected("a list of key=value pairs")
     pairs = (str(pair).split("=", 1) for pair in value)
-    return {key: parse_literal(text) for key, text in pairs}
+    parsed = {}
+    for key, text in pairs:
+        parsed[key.strip()] = value = parse_literal(text)
+        if value is text and (doubt := doubt_about(text)):
+            notice(f"warning: {key}={text} is passed as text. {doubt}.")
+    return parsed
 
 
 _CONVERTERS: dict[Any, Callable[[Any], Any]] = {

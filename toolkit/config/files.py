@@ -1,8 +1,10 @@
 """Config files and presets, both TOML."""
 
 import os
+import re
 import tomllib
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,24 @@ MAX_CONFIG_BYTES = 1 << 20
 # TOML has no null and no objects. These strings stand for them inside `env_kwargs` and `env`.
 _NONE = "<none>"
 _OBJECT = "<python object"
+# Nor has it these. Each is stored as a table with that one key.
+_TAGS: dict[str, Callable[[Any], Any]] = {
+    "<tuple>": lambda items: tuple(from_stored(items)),
+    "<pairs>": lambda pairs: dict(from_stored(pairs)),
+    "<path>": lambda text: Path(from_stored(text)),
+    "<text>": lambda digits: bytes.fromhex(digits).decode(errors="surrogatepass"),
+}
+
+
+def user_path(text: str | os.PathLike) -> Path:
+    """With `~` as the home folder, which a shell does not expand in a file or after `=`."""
+    path = Path(text)
+    return path if os.path.lexists(path) else Path(os.path.expanduser(path))
 
 
 def read_toml(path: str | Path) -> dict[str, Any]:
     try:
-        with open(path, "rb") as file:
+        with open(user_path(path), "rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
         if len(content) > MAX_CONFIG_BYTES:
             raise InputError(f"{path} is larger than the 1 MiB that a config file may be.")
@@ -26,8 +41,15 @@ def read_toml(path: str | Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    except InputError:
+        raise
+    except (ValueError, TypeError, RecursionError) as error:
+        number = re.search(r"at line (\d+)", str(error))
+        line = f": {content.splitlines()[int(number[1]) - 1].decode()[:80]!r}" if number else ""
+        raise InputError(
+            f'{path} is not valid TOML: {error}{line}. Write lines such as lr = 0.001, env = "CartPole-v1" '
+            "and normalize = false, with # before a title."
+        ) from None
 
 
 def to_stored(value: Any) -> Any:
@@ -47,12 +69,39 @@ def to_stored(value: Any) -> Any:
     return f"{_OBJECT} {getattr(value, '__name__', type(value).__name__)}>"
 
 
+def exactly(value: Any) -> Any:
+    """`to_stored`, for a value that no setting's type would convert back."""
+    kind = type(value)
+    if kind is str and (value == _NONE or re.search("[\ud800-\udfff]", value)):
+        return {"<text>": value.encode(errors="surrogatepass").hex()}
+    if kind in (list, tuple):
+        return [exactly(item) for item in value] if kind is list else {"<tuple>": exactly(list(value))}
+    if kind in (dict, OrderedDict):
+        if all(type(key) is str and key not in _TAGS and exactly(key) == key for key in value):
+            return {key: exactly(item) for key, item in value.items()}
+        return {"<pairs>": [exactly(list(pair)) for pair in value.items()]}
+    if isinstance(value, Path):
+        return {"<path>": exactly(str(value))}
+    if isinstance(value, Mapping | list | tuple):  # such as a named tuple, which would come back as less
+        return f"{_OBJECT} {kind.__name__}>"
+    is_scalar = getattr(value, "shape", None) == () and not isinstance(value, type)
+    return exactly(value.item()) if is_scalar else to_stored(value)
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """For stored values, some of which may be from before `exactly`."""
+    one, other = (to_stored(from_stored(value)) for value in (one, other))
+    return one == other or repr(one) == repr(other)  # NaN is not equal to itself
+
+
 def from_stored(value: Any) -> Any:
+    if isinstance(value, dict) and len(value) == 1 and (tag := next(iter(value))) in _TAGS:
+        return _TAGS[tag](value[tag])
     if isinstance(value, dict):
         return {key: from_stored(item) for key, item in value.items()}
     if isinstance(value, list):
         return [from_stored(item) for item in value]
-    return None if value == _NONE else value
+    return None if isinstance(value, str) and value == _NONE else value
 
 
 def is_placeholder(value: Any) -> bool:

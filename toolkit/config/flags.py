@@ -54,7 +54,7 @@ def _normalized(settings: Sequence[Setting], arguments: Sequence[str], program: 
         name, equals, value = (word := words.pop(0)).partition("=")
         if not word.startswith("--") or word == "--help":
             yield word
-        elif (name := name.replace("_", "-")) not in known:
+        elif (name := name.replace("_", "-")) not in known and (name := name.lower()) not in known:
             raise InputError(f"There is no flag {name}.{suggest(name, known)} See `{program} --help`.")
         elif _takes_many(known[name].type):
             yield from [name, value] if equals else [name]
@@ -72,7 +72,11 @@ def _takes_many(kind: Any) -> bool:
 def _form(setting: Setting) -> dict[str, Any]:
     if setting.type is bool:
         return {"action": argparse.BooleanOptionalAction}
-    return {"metavar": _metavar(setting.type), "nargs": "*" if _takes_many(setting.type) else None}
+    if not _takes_many(setting.type):
+        return {"metavar": _metavar(setting.type)}
+    # Names and pairs add up when a flag is repeated. Widths and activations describe one network.
+    adds = _metavar(setting.type) in ("TEXT", "KEY=VALUE") or setting.name == "seeds"
+    return {"metavar": _metavar(setting.type), "nargs": "*", "action": "extend" if adds else "store"}
 
 
 def value_form(kind: Any) -> str:

@@ -65,11 +65,13 @@ class EnvSettings(Group):
     )
     env_kwargs: dict[str, Any] = setting({}, "Arguments for the env.", changeable=True)
     reset_kwargs: dict[str, Any] = setting({}, "Arguments for a plain env's reset().", changeable=True)
-    actions: int | None = setting(None, "How many actions a plain env has, if it does not say.", least=1)
+    actions: int | None = setting(
+        None, "How many actions a plain env has, if it does not say.", least=1, most=10_000_000
+    )
     wrappers: tuple[_NameOrCallable, ...] = setting(
         (), "Gymnasium's by name, or module:Name; arguments as 'Name(key=value)'.", changeable=True, code=True
     )
-    frame_stack: int = setting(1, "Show this many of the last observations.", least=1)
+    frame_stack: int = setting(1, "Show this many of the last observations.", least=1, most=1_000)
     atari: bool = setting(False, "Skip four frames, and make them 84x84 and grey.")
     vectorized: bool = setting(False, "Use the env's native vector form.", changeable=True)
     env_backend: Literal["gymnasium", "envpool"] = setting(
@@ -109,16 +111,17 @@ class NetworkSettings(Group):
         (64, 64),
         "Widths of the hidden layers.",
         least=1,
+        most=65_536,
         ignored=lambda config, run: config.network not in ("towers", "siamese") and "--network is your own",
     )
     activation: tuple[Activation, ...] = setting(
         ("tanh",), "One for all hidden layers, or one for each.", ignored=_not_towers
     )
     core: Literal["mlp", "gru", "lstm"] = setting("mlp", "A recurrent core after the hidden layers.")
-    core_size: int = setting(64, "Width of the recurrent core.", least=1, ignored=_no_core)
-    core_layers: int = setting(1, "Layers of the recurrent core.", least=1, ignored=_no_core)
+    core_size: int = setting(64, "Width of the recurrent core.", least=1, most=65_536, ignored=_no_core)
+    core_layers: int = setting(1, "Layers of the recurrent core.", least=1, most=100, ignored=_no_core)
     head_hidden: tuple[int, ...] = setting(
-        (), "Widths of ReLU layers after the core.", least=1, ignored=_not_towers
+        (), "Widths of ReLU layers after the core.", least=1, most=65_536, ignored=_not_towers
     )
     shared_std: bool = setting(False, "One standard deviation for all Gaussian actions.", ignored=_no_box)
     squash_mean: bool = setting(False, "Pass the Gaussian's mean through tanh.", ignored=_no_box)
@@ -128,6 +131,12 @@ class NetworkSettings(Group):
     log_std: float = setting(
         0.0, "First log standard deviation of Gaussian actions.", least=-20, most=20, ignored=_no_box
     )
+    scale_actions: bool = setting(
+        True,
+        "Centre and scale Gaussian actions by their bounds, where those are far from [-1, 1].",
+        before=False,
+    )
+    scale_images: bool = setting(True, "Scale uint8 images by their bounds, and not by 255.", before=False)
     normalize: bool = setting(True, "Standardise vector observations and scale rewards, as the run goes.")
     normalize_rewards: bool = setting(
         True,
@@ -150,7 +159,7 @@ class TrainingSettings(Group):
     frames: int = setting(1_000_000, "Agent steps to train for.", least=1, changeable=True)
     stop_at: float | None = setting(None, "Stop when the running return passes this.", changeable=True)
     seed: int = setting(1, "Seeds the envs, the weights and the sampling.", least=0, role="incidental")
-    envs: int = setting(8, "Envs for each learner.", least=1)
+    envs: int = setting(8, "Envs for each learner.", least=1, most=1_000_000)
     steps: int = setting(128, "Steps of each env in one batch.", least=1)
     gamma: float = setting(0.99, "Discount.", least=0, most=1)
     lr: float = setting(3e-4, "Learning rate.", least=0)
@@ -189,7 +198,9 @@ class MachineSettings(Group):
     _title = "Machine"
 
     device: str = setting("auto", "auto, cpu, cuda or cuda:N.", changeable=True, role="handling")
-    threads: int = setting(1, "Torch threads in the learner.", least=1, changeable=True, role="handling")
+    threads: int = setting(
+        1, "Torch threads in the learner.", least=1, most=1_024, changeable=True, role="handling"
+    )
     compile: Literal["auto", "on", "off"] = setting(
         "auto",
         "Compile the update; auto does if the run is long enough to gain.",
@@ -240,7 +251,7 @@ class RecordSettings(Group):
     eval_every: int = setting(
         50_000, "Frames between evaluations; 0 is only at the end.", least=0, changeable=True, role="handling"
     )
-    eval_episodes: int = setting(10, "Episodes in one evaluation.", least=1, changeable=True)
+    eval_episodes: int = setting(10, "Episodes in one evaluation.", least=1, most=1_000_000, changeable=True)
     eval_sample: bool = setting(False, "Sample actions in evaluation.", changeable=True)
     eval_max_episode_steps: int | None = setting(
         None, "Cut evaluation episodes here instead.", least=1, changeable=True
@@ -269,7 +280,12 @@ class WorkerSettings(TrainingSettings):
     _title = "Collection"
 
     workers: int | None = setting(
-        None, "Acting processes. By default one a core.", least=1, changeable=True, ignored=_no_workers
+        None,
+        "Acting processes. By default one a core.",
+        least=1,
+        most=10_000,
+        changeable=True,
+        ignored=_no_workers,
     )
     worker_restarts: int = setting(
         0,

@@ -15,11 +15,12 @@ from typing import Any
 
 import cloudpickle
 
-from toolkit.config.files import to_stored
+from toolkit.config.files import to_stored, user_path
 from toolkit.errors import InputError, suggest
 
 
 def import_module(where: str, flag: str) -> ModuleType:
+    where = str(user_path(where)) if _is_file(where) else where
     if _is_file(where) and not os.path.isfile(where):
         raise InputError(f"There is no file {where}. Check the path in {flag}.")
     if os.getcwd() not in sys.path:
@@ -38,7 +39,7 @@ def import_callable(name: str, flag: str) -> Callable[..., Any]:
     module = import_module(where, flag)
     if not callable(found := getattr(module, attribute, None)):
         raise InputError(f"{where} has no callable {attribute!r}.{suggest(attribute, callables_in(module))}")
-    return _InFile(os.path.abspath(where), attribute) if _is_file(where) else found
+    return _InFile(os.path.abspath(user_path(where)), attribute) if _is_file(where) else found
 
 
 def name_of(function: Callable[..., Any]) -> str:

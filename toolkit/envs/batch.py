@@ -7,11 +7,16 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from toolkit.envs.generators import OwnGenerators
 from toolkit.envs.masks import MaskReader, mask_reader
 from toolkit.envs.scores import TASK_REWARD
 from toolkit.envs.source import EnvSource
+from toolkit.errors import InputError
+from toolkit.parallel.isolation import close_all
+from toolkit.parallel.watchdog import beat
 from toolkit.spaces import MASK, Arrays
 
+_OUR_FIGURES = {"return", "length", "episodes", "returns", "return_mean", "return_std", "length_mean"}
 Episode = dict[str, float]
 # What makes an episode begin as it did: a seed, or the state of the env's generator. None is unknown.
 Start = int | dict[str, Any] | None
@@ -34,17 +39,27 @@ class EnvBatch:
     its `info` dicts costs as much as a small env's step.
     """
 
-    def __init__(self, source: EnvSource, seeds: Sequence[int], first_index: int = 0) -> None:
+    def __init__(
+        self, source: EnvSource, seeds: Sequence[int], first_index: int = 0, made_with: Sequence[int] = ()
+    ) -> None:
+        """`made_with` seed the global generators as each env is made. By default `seeds` do."""
         self.spaces, self.size, self.first_index = source.spaces, len(seeds), first_index
         self._returns, self.lengths = [0.0] * self.size, [0] * self.size
         self.starts: list[Start] = [None] * self.size
         self._episodes: list[Episode] = []
         self.observations = self.spaces.empty_observations(self.size)
         self.is_init = np.ones(self.size, bool)
-        self._open(source, seeds)
+        self._envs: list[Any] = []
+        try:
+            self._open(source, seeds, made_with or seeds)
+        except BaseException:
+            self.close()
+            raise
 
-    def _open(self, source: EnvSource, seeds: Sequence[int]) -> None:
-        self._envs = [source.make() for _ in seeds]
+    def _open(self, source: EnvSource, seeds: Sequence[int], made_with: Sequence[int]) -> None:
+        for seed in made_with:
+            self._envs.append(source.make(seed))
+            beat()
         self._mask_readers: dict[int, MaskReader | None] = {}
         self.reset(dict(enumerate(seeds)))
 
@@ -57,8 +72,8 @@ class EnvBatch:
             self.starts[row] = _generator_state(env) if seed is None else seed
             try:
                 observation, info = env.reset(seed=seed)
+                beat()
                 if seed is not None:
-                    self.spaces.check_observation(observation)
                     self._mask_readers[row] = (
                         mask_reader(env, self.spaces, info) if self.spaces.masked else None
                     )
@@ -110,6 +125,8 @@ class EnvBatch:
             if isinstance(start, dict):
                 env.unwrapped.np_random = np.random.default_rng()
                 env.unwrapped.np_random.bit_generator.state = start
+                if isinstance(env, OwnGenerators):
+                    env.next_seed = start.get("next_seed", 0)
         self.reset({row: start if isinstance(start, int) else None for row, start in enumerate(starts)})
         reached = self.observations
         for step in range(max(map(len, actions))):
@@ -118,6 +135,7 @@ class EnvBatch:
             taken[rows] = [actions[row][step] for row in rows]
             for key, array in self.step(taken, rows, reset=False).observations.items():
                 reached[key][rows] = array[rows]
+            beat()
             if self.take_episodes():  # it ended sooner than it did before
                 return False
         self.observations, self.is_init = reached, np.array(self.lengths) == 0
@@ -126,6 +144,7 @@ class EnvBatch:
     def episode(self, row: int, info: dict[str, Any]) -> Episode:
         """A row's episode so far, with the numbers in its last `info`."""
         numeric = {str(k): float(v) for k, v in info.items() if isinstance(v, numbers.Real | np.bool_)}
+        numeric = {f"info_{name}" if name in _OUR_FIGURES else name: value for name, value in numeric.items()}
         return numeric | {"return": self._returns[row], "length": self.lengths[row]}
 
     def take_episodes(self) -> list[Episode]:
@@ -140,8 +159,8 @@ class EnvBatch:
         return [env.unwrapped for env in self._envs]
 
     def close(self) -> None:
-        for env in self._envs:
-            env.close()
+        envs, self._envs = self._envs, []
+        close_all(env.close for env in envs)
 
     def _require_usable(self, arrays: Arrays, acting: np.ndarray | bool) -> None:
         """Stop on numbers that are not finite, or a mask that leaves an `acting` env no action."""
@@ -149,6 +168,12 @@ class EnvBatch:
             if array.dtype.kind == "f" and not np.isfinite(array).all():
                 row = int(np.argwhere(~np.isfinite(array))[0, 0])
                 raise FloatingPointError(self._blame(row, f"a NaN or infinite {key}"))
+        for key, (low, high) in self.spaces.discrete_ranges.items():
+            if (outside := (arrays[key] < low) | (arrays[key] > high)).any():
+                row = int(np.argwhere(outside)[0, 0])
+                raise InputError(
+                    self._blame(row, f"the {key} {arrays[key][row]}, which is outside its space,")
+                )
         if MASK in arrays and (stuck := acting & ~self.spaces.allows_an_action(arrays[MASK])).any():
             raise RuntimeError(self._blame(int(stuck.argmax()), "a mask that allows no action"))
 
@@ -158,4 +183,5 @@ class EnvBatch:
 
 def _generator_state(env: gymnasium.Env) -> Start:
     generator = getattr(getattr(env.unwrapped, "np_random", None), "bit_generator", None)
-    return dict(generator.state) if isinstance(generator, np.random.PCG64) else None
+    own = {"next_seed": env.next_seed} if isinstance(env, OwnGenerators) else {}
+    return dict(generator.state) | own if isinstance(generator, np.random.PCG64) else None

@@ -30,18 +30,40 @@ class Registered:
         """The toolkit's extra that installs what this env needs."""
         return next((extra for extra in _EXTRAS if f"envs.{extra}" in str(self.spec.entry_point)), None)
 
-    def rendering(self) -> Self:
-        creator: Any = self.spec.entry_point
-        creator = load_env_creator(creator) if isinstance(creator, str) else creator
-        return dataclasses.replace(self, kwargs=self.kwargs | _render_mode(creator))
+    @property
+    def is_stock(self) -> bool:
+        """Whether it is known to keep to Gymnasium's API, draw only from `np_random`, and have copies."""
+        home = self.spec.entry_point
+        home = home if isinstance(home, str) else getattr(home, "__module__", "")
+        is_ours = home.startswith("toolkit.envs.") and not any(map(callable, self.kwargs.values()))
+        return is_ours or home.startswith(("gymnasium.envs.", "ale_py."))
 
-    def single(self, keep_limit: bool) -> Any:
-        return gymnasium.make(self.spec, None if keep_limit else -1, disable_env_checker=True, **self.kwargs)
+    @property
+    def clips_rewards(self) -> bool:
+        """ALE's vector env would clip rewards itself. That is done after they are scored."""
+        is_ale = str(self.spec.vector_entry_point).startswith("ale_py.")
+        return is_ale and self.kwargs.get("reward_clipping", True)
+
+    def rendering(self, vectorized: bool) -> Self:
+        creator = self.spec.vector_entry_point if vectorized else self.spec.entry_point
+        return dataclasses.replace(self, kwargs=self.kwargs | _render_mode(_loaded(creator)))
+
+    def single(self, keep_limit: bool, adapt: Callable[[Any], gymnasium.Env]) -> gymnasium.Env:
+        spec = self.spec
+        if not self.is_stock:  # Gymnasium's own wrappers go around it, and need its API
+            creator = _loaded(spec.entry_point)
+            spec = dataclasses.replace(spec, entry_point=lambda **kwargs: adapt(creator(**kwargs)))
+        return gymnasium.make(spec, None if keep_limit else -1, disable_env_checker=True, **self.kwargs)
 
     def vector(self, size: int, limit: dict[str, Any]) -> VectorEnv:
         if not self.spec.vector_entry_point:
             raise InputError(f"{self.spec.id} has no native vector form. Leave out --vectorized.")
-        return gymnasium.make_vec(self.spec, size, "vector_entry_point", **self.kwargs | limit)
+        options: dict[str, Any] = self.kwargs | limit
+        options |= {"reward_clipping": False} if self.clips_rewards else {}
+        return gymnasium.make_vec(self.spec, size, "vector_entry_point", **options)
+
+    def returns_again(self, first: Any) -> bool:
+        return False
 
     def on_device(self, size: int, device: Any) -> None:
         return None
@@ -55,16 +77,27 @@ class Called:
     kwargs: dict[str, Any]
     spec = None
     extra = None
+    is_stock = clips_rewards = False
 
     @property
     def is_batched(self) -> bool:
         return _takes(self.function, "num_envs")
 
-    def rendering(self) -> Self:
+    def rendering(self, vectorized: bool) -> Self:
         return dataclasses.replace(self, kwargs=self.kwargs | _render_mode(self.function))
 
-    def single(self, keep_limit: bool) -> Any:
-        return self.function(**self.kwargs)
+    def single(self, keep_limit: bool, adapt: Callable[[Any], Any]) -> Any:
+        return adapt(self.function(**self.kwargs))
+
+    def returns_again(self, first: Any) -> bool:
+        """Whether it returns the env that it returned before."""
+        if self.is_batched or inspect.isclass(getattr(self.function, "__wrapped__", self.function)):
+            return False
+        env = self.function(**self.kwargs)
+        if getattr(env, "unwrapped", env) is first:
+            return True
+        getattr(env, "close", lambda: None)()
+        return False
 
     def vector(self, size: int, limit: dict[str, Any]) -> VectorEnv:
         made = self.batched(size)
@@ -99,6 +132,10 @@ def find_maker(env: str | Callable[..., Any], kwargs: dict[str, Any]) -> Registe
         raise InputError(f"{where} neither defines nor registers {attribute!r}.{hint}")
     hint = suggest(env, gymnasium.registry)
     raise InputError(f"There is no env {env!r}.{hint} If a package registers it, write module:Id.")
+
+
+def _loaded(creator: Any) -> Any:
+    return load_env_creator(creator) if isinstance(creator, str) else creator
 
 
 def _render_mode(creator: Any) -> dict[str, str]:

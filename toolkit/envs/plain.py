@@ -1,5 +1,6 @@
 """Envs that are not Gymnasium's."""
 
+import inspect
 import random
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from toolkit.envs.returns import after_reset, after_step
 from toolkit.errors import InputError
 
 _ACTION_COUNTS = ("n_actions", "num_actions", "action_size")
@@ -30,50 +32,60 @@ class PlainEnv(gymnasium.Env):
         reset_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self._env, self._reset_kwargs = env, dict(reset_kwargs or {})
+        self.metadata = {"render_modes": []} | dict(getattr(env, "metadata", {}))
+        self.render_mode = getattr(env, "render_mode", None)
+        if callable(getattr(env, "render", None)) and "mode" in inspect.signature(env.render).parameters:
+            self.render_mode = "rgb_array" if "rgb_array" in self.metadata.get("render.modes", ()) else None
         self.action_space = action_space if action_space is not None else _action_space(env)
         if observation_space is None:
             declared = getattr(env, "observation_space", None)
-            observation_space = _space_like(self._first_state()) if declared is None else _converted(declared)
+            observation_space = (
+                _space_like(self._first(None)[0]) if declared is None else _converted(declared)
+            )
         self.observation_space = observation_space
+
+    def __getattr__(self, name: str) -> Any:
+        """So that `action_masks`, `use_for_evaluation` and the like are found."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._env, name)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         if seed is not None:
-            # Such envs often draw from the global generators, which every worker would start with alike.
+            # Such envs often draw from the global generators. Within a run, those are then its own.
             random.seed(seed)
             np.random.seed(seed)
             torch.default_generator.manual_seed(seed)
             if callable(getattr(self._env, "seed", None)):
                 self._env.seed(seed)
-        return self._first_state(), {}
+        if isinstance(self._env, gymnasium.Env):
+            self._env.np_random = self.np_random
+        return self._first(seed)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        state, reward, *ends, message = self._env.step(action)
-        info = dict(message) if isinstance(message, Mapping) else {"message": message}
-        if len(ends) == 1:  # old Gym marks a time limit in `info`
-            is_cut = bool(info.pop("TimeLimit.truncated", False))
-            ends = [ends[0] and not is_cut, is_cut]
-        return _as_numpy(state), float(reward), bool(ends[0]), bool(ends[1]), info
+        return after_step(self._env.step(action))
+
+    def render(self) -> Any:
+        has_mode = "mode" in inspect.signature(self._env.render).parameters
+        return self._env.render(mode="rgb_array") if has_mode else self._env.render()
 
     def close(self) -> None:
         getattr(self._env, "close", lambda: None)()
 
-    def _first_state(self) -> Any:
+    def _first(self, seed: int | None) -> tuple[Any, dict]:
+        is_seeded = seed is not None and "seed" in inspect.signature(self._env.reset).parameters
         try:
-            state = self._env.reset(**self._reset_kwargs)
+            return after_reset(self._env.reset(**({"seed": seed} if is_seeded else {}) | self._reset_kwargs))
         except TypeError as error:
             if "reset()" not in str(error):
                 raise
             raise InputError(f"{error}. Give its arguments with --reset-kwargs name=value.") from None
-        has_info = isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict)  # Gym 0.26
-        return _as_numpy(state[0] if has_info else state)
 
 
-def _as_numpy(state: Any) -> Any:
-    return state.numpy(force=True) if isinstance(state, torch.Tensor) else state
-
-
-def _space_like(state: Any) -> spaces.Box:
+def _space_like(state: Any) -> spaces.Space:
+    if isinstance(state, Mapping):
+        return spaces.Dict({key: _space_like(part) for key, part in state.items()})
     array = np.asarray(state)
     if array.dtype.kind not in "biuf":
         raise InputError(f"reset() returned a {type(state).__name__}. It must return an array or a tensor.")
@@ -105,6 +117,10 @@ def _converted(space: Any) -> spaces.Space:
         return spaces.Discrete(int(space.n), start=int(getattr(space, "start", 0)))
     if kind == "Box":
         return spaces.Box(space.low, space.high, dtype=space.dtype)
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(space.nvec)
+    if kind == "MultiBinary":
+        return spaces.MultiBinary(space.n)
     if kind == "Dict":
         return spaces.Dict({name: _converted(child) for name, child in space.spaces.items()})
     if kind == "Tuple":

@@ -27,6 +27,8 @@ class PoolVector(VectorEnv):
             spec = envpool.make_spec(**self._options)
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"EnvPool cannot make {name} ({error}). Check --env-kwargs.") from None
+        # Some of its envs, such as CliffWalking, ignore the limit.
+        self._limit, self._lengths = kwargs.get("max_episode_steps") or np.inf, np.zeros(size, int)
         self.num_envs, self._make = size, envpool.make_gymnasium
         self.single_observation_space = spec.gymnasium_observation_space
         self.single_action_space = spec.gymnasium_action_space
@@ -35,6 +37,7 @@ class PoolVector(VectorEnv):
         if seed is not None:  # a pool takes its seed only when it is made, and adds each env's index
             self._pool = self._make(**self._options, seed=seed % (2**31 - self.num_envs))
         rows = np.flatnonzero(options["reset_mask"]) if options else np.arange(self.num_envs)
+        self._lengths[rows] = 0
         observations, info = self._pool.reset(rows.astype(np.int32))
         by_env = np.zeros((self.num_envs, *observations.shape[1:]), observations.dtype)
         by_env[info["env_id"]] = observations
@@ -42,7 +45,8 @@ class PoolVector(VectorEnv):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         observations, rewards, terminated, truncated, _ = self._pool.step(actions)
-        return observations, rewards, terminated, truncated, {}
+        self._lengths += 1
+        return observations, rewards, terminated, truncated | (self._lengths >= self._limit), {}
 
     def close_extras(self, **kwargs: Any) -> None:
         if hasattr(self, "_pool"):

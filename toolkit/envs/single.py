@@ -6,7 +6,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
-from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+
+from toolkit.envs.scores import TASK_REWARD
 
 
 class SingleEnv(gymnasium.Env):
@@ -18,6 +20,7 @@ class SingleEnv(gymnasium.Env):
             vector.single_observation_space,
             vector.single_action_space,
         )
+        self._batch_space = batch_space(self.observation_space, 1)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
@@ -26,14 +29,15 @@ class SingleEnv(gymnasium.Env):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         observations, rewards, terminated, truncated, infos = self.vector.step(batched(self.vector, [action]))
-        info = info_of(infos, 0)
-        observation = info["final_obs"] if "final_obs" in info else self._only(observations)
+        info, has_ended = info_of(infos, 0), terminated[0] or truncated[0]
+        observation = info["final_obs"] if has_ended and "final_obs" in info else self._only(observations)
+        score = {TASK_REWARD: float(info[TASK_REWARD])} if TASK_REWARD in info else {}
         return (
             observation,
             float(rewards[0]),
             bool(terminated[0]),
             bool(truncated[0]),
-            info.get("final_info", info),
+            (info.get("final_info") or info) | score,
         )
 
     def render(self) -> Any:
@@ -43,7 +47,7 @@ class SingleEnv(gymnasium.Env):
         self.vector.close()
 
     def _only(self, observations: Any) -> Any:
-        return next(iterate(self.vector.observation_space, observations))
+        return next(iterate(self._batch_space, observations))
 
 
 def batched(vector: VectorEnv, actions: Any) -> Any:
@@ -60,5 +64,9 @@ def info_of(infos: Mapping[str, Any], row: int) -> dict[str, Any]:
         key: info_of(value, row) if isinstance(value, Mapping) else value[row]
         for key, value in infos.items()
         if not key.startswith("_")
-        and (infos[f"_{key}"][row] if f"_{key}" in infos else hasattr(value, "__len__"))
+        and (
+            infos[f"_{key}"][row]
+            if f"_{key}" in infos
+            else isinstance(value, Mapping | list | tuple) or np.ndim(value) > 0
+        )
     }

@@ -1,25 +1,32 @@
 """An env with its wrappers, limit and spaces, which any process can make."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import gymnasium
 from gymnasium.vector import VectorEnv
+from torch.utils._pytree import tree_leaves
 from torchrl.envs import EnvBase
 
 from toolkit.config.fields import settings_of
 from toolkit.config.files import is_placeholder
 from toolkit.config.groups import EnvSettings, NavigationSettings
 from toolkit.envs.from_torchrl import FromTorchRL
+from toolkit.envs.generators import OwnGenerators
 from toolkit.envs.makers import find_maker
 from toolkit.envs.masks import mask_reader
 from toolkit.envs.plain import PlainEnv
 from toolkit.envs.pool import PoolVector
+from toolkit.envs.returns import Conforming, ConformingVector, takes
+from toolkit.envs.scores import Scored, Tally, normalizes_observations, with_own_score
 from toolkit.envs.single import SingleEnv
 from toolkit.envs.transforms import TransformState, transforms_of
 from toolkit.envs.wrappers import Wrapper, resolve_wrappers
 from toolkit.errors import InputError, missing_extra
+from toolkit.parallel.isolation import close_all, env_code, go_home, process_kept
 from toolkit.spaces import Spaces
 
 
@@ -62,7 +69,15 @@ class EnvSource:
                 "Wrappers and time limits act on single envs. Put them in the vector env itself."
             )
         self.transforms: TransformState | None = None
-        with self._make_trial() as trial:
+        self._named_wrappers = bool(wrappers)
+        self.is_stock = self._maker.is_stock and not any(callable(w) or ":" in w for w in wrappers)
+        self.is_exclusive = False
+        """Whether the env may be one that can be open only once, such as a robot."""
+        with process_kept(), ExitStack() as held:
+            trial = self._make_trial()
+            held.callback(close_all, [trial.close])
+            self._first = _innermost(trial)
+            self.normalizes_observations = normalizes_observations(getattr(trial.unwrapped, "vector", trial))
             inner = _torchrl_env(trial.unwrapped)
             self.is_torchrl = inner is not None
             own_keys = self.is_torchrl and isinstance(trial.observation_space, gymnasium.spaces.Dict)
@@ -75,9 +90,10 @@ class EnvSource:
                     self.spaces.mask_row(read_mask(observation, info))
             spec = spec or trial.spec
         if inner is not None and transforms_of(inner):
-            self.transforms = TransformState(
-                lambda size: self.make_torchrl(size if self.vectorized else 1)[0]
-            )
+            with process_kept():
+                self.transforms = TransformState(
+                    lambda size: self.make_torchrl(size if self.vectorized else 1)[0]
+                )
         self.step_limit = max_episode_steps or (spec.max_episode_steps if spec else None)
         self.reward_threshold = spec.reward_threshold if spec else None
         self.is_pooled = env_backend == "envpool"
@@ -90,10 +106,21 @@ class EnvSource:
         """The env that a config's values describe."""
         navigation = {name: settings[name] for name in settings_of(NavigationSettings) if settings.get(name)}
         options = {name: settings[name] for name in settings_of(EnvSettings) if name in settings}
-        source = cls(kwargs=options.pop("env_kwargs") | navigation, **options)
+        is_single = settings.get("envs") == 1 and (settings.get("ranks") or 1) == 1
+        with process_kept(), env_code("The env", settings.get("env_timeout", math.inf)):
+            source = cls(kwargs=options.pop("env_kwargs") | navigation, **options)
+            if not is_single and source._maker.returns_again(source._first):
+                raise InputError(
+                    f"{source.name} returns the same env each time, so every slot would step that one. "
+                    "Have it make a new env at each call, or use --envs 1."
+                )
+        source.is_exclusive = is_single and not source.is_stock
         if settings.get("collector") == "torchrl":
             source.share_transforms()
         return source
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_first": None}  # the trial env stays here
 
     def for_evaluation(self, max_episode_steps: int | None = None) -> "EnvSource":
         """A source whose envs are told, if they have `use_for_evaluation`, that they are evaluating."""
@@ -106,34 +133,33 @@ class EnvSource:
     def for_rendering(self) -> "EnvSource":
         """A source whose envs draw RGB arrays, if they can be asked to."""
         source = copy.copy(self)
-        source._maker = self._maker.rendering()
+        source._maker = self._maker.rendering(self.vectorized)
         return source
 
-    def make(self) -> gymnasium.Env:
-        env = self._make_bare()
-        if self.transforms and self.transforms.is_shared:
-            self.transforms.attach(_torchrl_env(env))
-        if self._evaluates and (prepare := getattr(env.unwrapped, "use_for_evaluation", None)):
-            prepare(self.step_limit)
-        if (self._reset_kwargs or self._actions) and not isinstance(env.unwrapped, PlainEnv):
-            raise InputError(f"{self.name} is a Gymnasium env, so leave out --reset-kwargs and --actions.")
-        for wrap in self._wrappers:
-            env = wrap(env)
-        # Outside the wrappers, so that the limit counts the agent's steps even if they skip frames.
-        return gymnasium.wrappers.TimeLimit(env, self.own_step_limit) if self.own_step_limit else env
+    def make(self, seed: int | None = None) -> gymnasium.Env:
+        """With a `seed`, the env has global generators of its own, unless it is known to use none."""
+        go_home()
+        return self._make() if seed is None or self.is_stock else OwnGenerators(self._make, seed)
 
-    def make_vector(self, size: int) -> VectorEnv:
+    def make_vector(self, size: int, seed: int | None = None) -> ConformingVector:
         """One native vector env. Only for a source that `steps_as_one`."""
+        go_home()
         limit: dict[str, Any] = {"max_episode_steps": self.own_step_limit} if self.own_step_limit else {}
-        if self.is_pooled:
-            return PoolVector(self.name, size, self._maker.kwargs | limit)
-        return self._maker.vector(size, limit)
+
+        def make() -> VectorEnv:
+            if self.is_pooled:
+                return PoolVector(self.name, size, self._maker.kwargs | limit)
+            return with_own_score(self._maker.vector(size, limit))
+
+        return ConformingVector(
+            make, None if self.is_stock else seed, self._maker.clips_rewards and self.vectorized
+        )
 
     def make_torchrl(self, size: int) -> list[EnvBase]:
         """`size` of the user's own TorchRL envs, or one batched env with that many rows."""
         if self.vectorized:
             return [self._maker.batched(size)]  # type: ignore[union-attr]
-        return [self._maker.single(keep_limit=True) for _ in range(size)]
+        return [self._maker.single(True, lambda env: env) for _ in range(size)]
 
     def share_transforms(self) -> None:
         """For `--collector torchrl`. From now on, `make` gives envs a frozen copy of the shared state."""
@@ -187,18 +213,42 @@ class EnvSource:
         if spec := self._maker.spec:
             gymnasium.registry.setdefault(spec.id, spec)
 
-    def _make_bare(self) -> gymnasium.Env:
+    def _make(self) -> gymnasium.Env:
         if self.vectorized:
-            return SingleEnv(self.make_vector(1))
-        env = self._maker.single(keep_limit=not self.own_step_limit)
-        if isinstance(env, gymnasium.Env):
-            return env
+            env: gymnasium.Env = SingleEnv(self.make_vector(1))
+        else:
+            env = self._maker.single(not self.own_step_limit, self._adapted)
+        try:
+            return self._wrapped(env)
+        except BaseException:
+            close_all([env.close])
+            raise
+
+    def _wrapped(self, env: gymnasium.Env) -> gymnasium.Env:
+        if self.transforms and self.transforms.is_shared:
+            self.transforms.attach(_torchrl_env(env.unwrapped))
+        if self._evaluates and (prepare := getattr(env.unwrapped, "use_for_evaluation", None)):
+            prepare(self.step_limit)
+        if (self._reset_kwargs or self._actions) and not isinstance(env.unwrapped, PlainEnv):
+            raise InputError(f"{self.name} is a Gymnasium env, so leave out --reset-kwargs and --actions.")
+        env = with_own_score(env)
+        if self._named_wrappers:
+            env = tally = Tally(env)
+        for wrap in self._wrappers:
+            env = wrap(env)
+        env = Scored(env, tally) if self._named_wrappers else env
+        # Outside the wrappers, so that the limit counts the agent's steps even if they skip frames.
+        return gymnasium.wrappers.TimeLimit(env, self.own_step_limit) if self.own_step_limit else env
+
+    def _adapted(self, env: Any) -> gymnasium.Env:
         if isinstance(env, EnvBase):
             return FromTorchRL(env)
         if isinstance(env, VectorEnv):
             raise InputError(f"{self.name} returned a vector env, so it must take an argument num_envs.")
         if not (hasattr(env, "reset") and hasattr(env, "step")):
             raise InputError(f"{self.name} returned a {type(env).__name__}, not one env with reset and step.")
+        if isinstance(env, gymnasium.Env) and takes(env.reset, "seed"):
+            return Conforming(env)
         action_space = gymnasium.spaces.Discrete(self._actions) if self._actions else None
         return PlainEnv(env, action_space=action_space, reset_kwargs=self._reset_kwargs)
 
@@ -228,11 +278,17 @@ class EnvSource:
             raise InputError(f"Cannot make {self.name}: {cause}. Check --env-kwargs.") from None
 
 
+def _innermost(env: gymnasium.Env) -> Any:
+    bare = env.unwrapped
+    own = bare._env if isinstance(bare, PlainEnv) else getattr(bare, "torchrl", bare)
+    return getattr(own, "unwrapped", own)
+
+
 def _torchrl_env(env: Any) -> Any:
-    return getattr(env.vector if isinstance(env, SingleEnv) else env, "torchrl", None)
+    return getattr(env.vector.unwrapped if isinstance(env, SingleEnv) else env, "torchrl", None)
 
 
 def _require_stored(named: Sequence[tuple[str, Any]], wrappers: Sequence[Any]) -> None:
     for name, value in [*named, *(("wrapper", wrapper) for wrapper in wrappers)]:
-        if is_placeholder(value):
+        if any(map(is_placeholder, tree_leaves(value))):
             raise InputError(f"This run's {name} was a Python object, which is never stored. Give it again.")

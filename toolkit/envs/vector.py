@@ -13,8 +13,10 @@ from toolkit.envs.source import EnvSource
 from toolkit.spaces import MASK, Arrays
 
 
-def make_batch(source: EnvSource, seeds: Sequence[int], first_index: int = 0) -> EnvBatch:
-    return (VectorBatch if source.steps_as_one else EnvBatch)(source, seeds, first_index)
+def make_batch(
+    source: EnvSource, seeds: Sequence[int], first_index: int = 0, made_with: Sequence[int] = ()
+) -> EnvBatch:
+    return (VectorBatch if source.steps_as_one else EnvBatch)(source, seeds, first_index, made_with)
 
 
 class VectorBatch(EnvBatch):
@@ -24,9 +26,9 @@ class VectorBatch(EnvBatch):
     as not `played`, and as an end, so no loss, statistic or advantage reads it.
     """
 
-    def _open(self, source: EnvSource, seeds: Sequence[int]) -> None:
-        self._vector = source.make_vector(self.size)
-        self._mode = AutoresetMode(self._vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+    def _open(self, source: EnvSource, seeds: Sequence[int], made_with: Sequence[int]) -> None:
+        self._vector = source.make_vector(self.size, seeds[0])
+        self._envs, self._mode = [self._vector], self._vector.mode
         self.reset(dict(enumerate(seeds)))
 
     def reset(self, seeds: Mapping[int, int | None]) -> None:
@@ -43,14 +45,14 @@ class VectorBatch(EnvBatch):
         )
         played, now = ~self._resetting, self._arrays(raw, infos)
         ended, rewards = (terminated | truncated) & played, np.where(played, rewards, 0)
-        self._returns = (self._returns + infos.pop(TASK_REWARD, rewards)).tolist()
+        self._returns = (self._returns + np.where(played, infos.pop(TASK_REWARD, rewards), 0)).tolist()
         self.lengths = (self.lengths + played).tolist()
         final = {key: array.copy() for key, array in now.items()} if ended.any() else now
         for row in np.flatnonzero(ended).tolist():
             info = info_of(infos, row)
             if self._mode is AutoresetMode.SAME_STEP:
                 self.spaces.write_observation(info["final_obs"], final, row)
-            self._episodes.append(self.episode(row, info.get("final_info", info)))
+            self._episodes.append(self.episode(row, info.get("final_info") or info))
         self._require_usable({"reward": rewards, **final}, ~ended)
         for row in np.flatnonzero(ended).tolist():
             self._returns[row], self.lengths[row] = 0.0, 0
@@ -67,11 +69,10 @@ class VectorBatch(EnvBatch):
             self._require_usable(now, self.is_init)
         return step
 
-    def close(self) -> None:
-        self._vector.close()
-
     def _arrays(self, observations: Any, infos: Mapping[str, Any]) -> Arrays:
-        arrays = {leaf.key: np.array(leaf.pick(observations), leaf.dtype) for leaf in self.spaces.leaves}
+        arrays = {
+            leaf.key: leaf.read(observations, self.size).astype(leaf.dtype) for leaf in self.spaces.leaves
+        }
         if self.spaces.masked:
             holder = observations if self.spaces.mask_in_observation else infos
             arrays[MASK] = np.array(holder[MASK], bool).reshape(self.size, -1)

@@ -4,12 +4,12 @@ import copy
 import functools
 import importlib.util
 import re
-import tomllib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
 
+from toolkit.config.literals import parse_literal, split_values
 from toolkit.config.user_code import import_callable
 from toolkit.errors import InputError, missing_extra, suggest
 
@@ -40,12 +40,12 @@ def _atari(env: gymnasium.Env) -> gymnasium.Env:
 
 
 def _parse(entry: str) -> Wrapper:
-    """`Name` or `module:Name`, with any arguments after it as `(key=value, ...)` in TOML."""
+    """`Name` or `module:Name`, with any arguments after it as `(key=value, ...)`."""
     name, arguments = match.groups() if (match := re.fullmatch(r"(.+?)\((.*)\)", entry)) else (entry, "")
-    try:
-        kwargs = tomllib.loads(f"kwargs = {{{arguments}}}")["kwargs"]
-    except tomllib.TOMLDecodeError:
-        raise InputError(f"--wrappers: write {entry!r} as Name(key=value, ...), with TOML values.") from None
+    pairs = [part.partition("=") for part in split_values(arguments)]
+    if not all(key.strip().isidentifier() and equals for key, equals, _ in pairs):
+        raise InputError(f"--wrappers: write {entry!r} as Name(key=value, ...).")
+    kwargs = {key.strip(): parse_literal(text) for key, _, text in pairs}
     if ":" in name:
         return functools.partial(_apply, name, import_callable(name, "--wrappers"), kwargs)
     wrapper = getattr(gymnasium.wrappers, name, None) if name in gymnasium.wrappers.__all__ else None

@@ -13,10 +13,13 @@ from gymnasium.utils.env_checker import check_env as gymnasium_check
 
 from toolkit.config import RunConfig
 from toolkit.envs import EnvSource
+from toolkit.envs.scores import NORMALIZED
 from toolkit.envs.vector import make_batch
 from toolkit.models import ActorCritic
 from toolkit.models.distribution import choose, draw_noise
-from toolkit.parallel.watchdog import watchdog
+from toolkit.parallel.isolation import env_code, process_kept
+from toolkit.parallel.watchdog import beat
+from toolkit.run.limits import require_room
 from toolkit.spaces import MASK
 
 _MOST_STEPS, _MOST_SECONDS = 3_000, 3.0
@@ -36,10 +39,14 @@ class EnvReport:
         return "\n".join(lines + (problems or ["No problems found."]))
 
 
+@process_kept()
 def check_env(env: str | Callable[..., Any], **settings: Any) -> EnvReport:
     """Describe an env and the network that would be built for it, time it, and list its problems."""
     config, report = RunConfig(env=env, preset="none", **settings), EnvReport()
     source = EnvSource.from_settings(vars(config))
+    require_room(config, source.spaces, source.steps_as_one)
+    report.errors += [NORMALIZED] * source.normalizes_observations
+    report.warnings += source.transform_warnings(1)
     spaces, model = source.spaces, ActorCritic.from_config(source.spaces, config)
     leaves = "".join(f"\n  {leaf.key}: {leaf.kind}, {_one_line(leaf.space)}" for leaf in spaces.leaves)
     report.facts = {
@@ -53,17 +60,19 @@ def check_env(env: str | Callable[..., Any], **settings: Any) -> EnvReport:
     except Exception as error:
         report.errors.append(" ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])]))
     else:
-        _run_gymnasiums_checker(source, report)
+        with env_code("The env", config.env_timeout):
+            _run_gymnasiums_checker(source, report)
     return report
 
 
 def _play(source: EnvSource, timeout: float, report: EnvReport) -> None:
     """Random legal actions, through the same code that training uses."""
     spaces, generator, steps = source.spaces, np.random.default_rng(0), 0
-    with closing(make_batch(source, [0])) as envs, watchdog("The env", timeout) as beat:
+    size = 2 if source.steps_as_one else 1  # with one row, many wrong shapes would pass
+    with env_code("The env", timeout), closing(make_batch(source, range(size))) as envs:
         spent, rewards = 0.0, set()
         while steps < _MOST_STEPS and spent < _MOST_SECONDS:
-            noise = draw_noise(spaces, generator, 1)
+            noise = draw_noise(spaces, generator, size)
             if spaces.masked:
                 noise[:, : sum(spaces.choices)][~envs.observations[MASK]] = -np.inf
             actions, began = choose(spaces, noise), time.perf_counter()
@@ -71,7 +80,9 @@ def _play(source: EnvSource, timeout: float, report: EnvReport) -> None:
             spent, steps = spent + time.perf_counter() - began, steps + 1
             beat()
         episodes = envs.take_episodes()
-    report.facts["Speed"] = f"{steps / spent:,.0f} steps a second, in one env"
+    report.facts["Speed"] = (
+        f"{size * steps / spent:,.0f} steps a second, in {'two envs' if size > 1 else 'one env'}"
+    )
     if episodes:
         returns, lengths = (np.mean([episode[key] for episode in episodes]) for key in ("return", "length"))
         report.facts["Random actions"] = (

@@ -1,6 +1,7 @@
 """`toolkit export`."""
 
 import logging
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -58,6 +59,7 @@ def export(
     It is loaded and compared with the policy, and is not kept if they differ.
     """
     path = output_file(to, (".onnx", ".pt2"))
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it as it is imported
     if is_onnx := path.suffix.lower() == ".onnx":
         require_extra("ONNX export", "export", "onnx", "onnxscript", "onnxruntime")
     code = {"network": network, "encoder": encoder}
@@ -93,12 +95,14 @@ def _write_onnx(program: Any, inputs: list[str], outputs: list[str], path: Path)
     for node in converted.model.graph:
         node.metadata_props.clear()  # stack traces, with the paths of this machine
     converted.save(path, external_data=False)
-    onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
     return lambda arrays: dict(zip(outputs, session.run(outputs, arrays), strict=True))
 
 
 def _write_program(program: Any, inputs: list[str], outputs: list[str], path: Path) -> Runner:
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # it has the paths of this machine
     torch.export.save(program, path)
     module = torch.export.load(path).module()
     return lambda arrays: {name: out.numpy(force=True) for name, out in module(_tensors(arrays)).items()}

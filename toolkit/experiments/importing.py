@@ -9,6 +9,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
 from toolkit.config import RunConfig
+from toolkit.config.files import user_path
 from toolkit.errors import InputError
 from toolkit.learn.flat_optimizer import FlatOptimizer
 from toolkit.models import ActorCritic
@@ -27,7 +28,7 @@ class _Layout(NamedTuple):
 
 def import_checkpoint(file: str | Path, out: str | Path) -> Path:
     """Make a run in `out` from a file in one of the layouts that docs/importing.md lists."""
-    if not Path(file).is_file():
+    if not (file := user_path(file)).is_file():
         raise InputError(f"There is no file {file}.")
     data = load_tensors(Path(file))
     weights = data.get("model_state_dict", data) if isinstance(data, Mapping) else data

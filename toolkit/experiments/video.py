@@ -20,7 +20,9 @@ from toolkit.envs.batch import EnvBatch
 from toolkit.errors import InputError, missing_extra, notice, require_extra
 from toolkit.experiments.outputs import draft_of, output_file
 from toolkit.models import Agent
+from toolkit.parallel.isolation import env_code, process_kept
 from toolkit.parallel.seeds import Stream, derive_seed
+from toolkit.parallel.watchdog import beat
 from toolkit.run.evaluation import STEP_LIMIT
 from toolkit.run.folder import open_checkpoint
 from toolkit.run.hardware import torch_threads
@@ -47,7 +49,7 @@ def record_video(
     episodes are the first that `evaluate` plays.
     """
     path = output_file(to, (".mp4", ".gif"))
-    episodes = Setting("episodes", int, None, least=1).check(episodes)
+    episodes = Setting("episodes", int, None, least=1, most=10_000).check(episodes)
     fps = Setting("fps", float | None, None, least=0.1, most=1000).check(fps)
     if is_mp4 := path.suffix.lower() == ".mp4":
         require_extra("MP4 video", "video", "av")
@@ -58,6 +60,8 @@ def record_video(
     generator = np.random.default_rng(derive_seed(settings["seed"], Stream.EVALUATION_ACTIONS))
     with (
         draft_of(path) as draft,
+        process_kept(),
+        env_code("The env", settings["env_timeout"]),
         torch_threads(1),
         closing(EnvBatch(source.for_rendering(), seeds[:1])) as envs,
     ):
@@ -89,6 +93,7 @@ def _play(
         for _ in range(limit):
             noise = actor.draw([generator], 1)[0] if generator else None
             step = envs.step(actor.act(envs.observations, noise, envs.is_init)["action"], reset=False)
+            beat()
             yield camera.picture()
             if step.terminated[0] or step.truncated[0]:
                 break

@@ -1,6 +1,6 @@
 """Advantages, optimisers and the update step."""
 
-from toolkit.learn.advantages import add_values, explained_variance, standardize
+from toolkit.learn.advantages import add_values, explained_variance, returns_to_go, standardize
 from toolkit.learn.learner import Learner
 from toolkit.learn.off_policy import OffPolicyConfig
 from toolkit.learn.replay import ReplayMemory, batch_buffer, passes
@@ -15,5 +15,6 @@ __all__ = [
     "batch_buffer",
     "explained_variance",
     "passes",
+    "returns_to_go",
     "standardize",
 ]

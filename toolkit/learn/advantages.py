@@ -3,6 +3,7 @@
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+from torchrl.objectives.value.functional import reward2go
 
 from toolkit.models import ActorCritic
 from toolkit.parallel import Ranks
@@ -41,6 +42,12 @@ def _forward_both(model: ActorCritic, batch: TensorDict, more: dict[str, Tensor]
     outputs, values = model({key: torch.cat([batch[key].flatten(0, 1), more[key]]) for key in more})
     count, shape = batch.numel(), batch.shape
     return outputs[:count].unflatten(0, shape), values[:count].unflatten(0, shape), values[count:]
+
+
+def returns_to_go(rewards: Tensor, done: Tensor, gamma: float) -> Tensor:
+    """Each step's discounted rewards from there to its episode's end. Both are (envs, steps, 1)."""
+    # TorchRL's `reward2go` takes the logarithm of gamma, in float32.
+    return reward2go(rewards, done, gamma) if gamma > 1e-7 else rewards.clone()
 
 
 def standardize(values: Tensor, ranks: Ranks | None = None, where: Tensor | None = None) -> Tensor:

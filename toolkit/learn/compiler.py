@@ -60,17 +60,23 @@ def _compile(graph: torch.fx.GraphModule, example: Sequence[Tensor]) -> TensorFu
     with open(library.with_suffix(".lock"), "w") as lock:
         with suppress(OSError):  # where it can, one process compiles for all that need this graph
             fcntl.flock(lock, fcntl.LOCK_EX)
-        if not library.exists():
+        checksum = library.with_suffix(".sha256")  # loading a library that was cut short kills the process
+        if not (library.exists() and checksum.exists() and checksum.read_bytes() == _digest(library)):
             with tempfile.TemporaryDirectory(dir=library.parent) as scratch, torch.no_grad():
                 options = _CPU_OPTIONS | {"aot_inductor.output_path": f"{scratch}/update.so"}
                 built: Any = _inductor.aot_compile(graph, tuple(inputs), options=options)
                 with open(built, "rb") as file:
                     os.fsync(file.fileno())
                 os.replace(built, library)
+            checksum.write_bytes(_digest(library))
             keep_newest(library.parent, "*.so", _LIBRARIES_KEPT)
         os.utime(library)
     runner = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1)
     return lambda *tensors: runner.run(list(tensors))
+
+
+def _digest(file: Path) -> bytes:
+    return hashlib.sha256(file.read_bytes()).hexdigest().encode()
 
 
 def _fingerprint(graph: torch.fx.GraphModule, inputs: Sequence[Tensor]) -> str:

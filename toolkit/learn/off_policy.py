@@ -19,7 +19,9 @@ class OffPolicyConfig(AgentConfig):
     log_every: int = 1_000
     eval_every: int = 10_000
     replay_size: int = setting(1_000_000, "Frames that the replay memory holds.", least=1)
-    replay_ratio: float = setting(256.0, "Frames trained on for each frame collected.", above=0)
+    replay_ratio: float = setting(
+        256.0, "Frames trained on for each frame collected.", above=0, most=1_000_000
+    )
     minibatch: int = setting(256, "Frames in one update.", least=1)
     warm_up: int = setting(1_000, "Frames of random actions before the first update.", least=0)
 

@@ -118,7 +118,7 @@ class ReplayMemory:
             self._written = state["written"]
 
     def _write(self, batch: TensorDict) -> None:
-        rows = batch[-self._capacity :].copy()
+        rows = batch[-self._capacity :].copy().cpu()
         with self._lock:
             self._buffer.extend(rows)
             self._written += len(rows)

@@ -9,11 +9,12 @@ from tensordict import TensorDict
 from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 
+from toolkit.config.base import with_older_defaults
 from toolkit.config.files import from_stored, to_stored
 from toolkit.graphs.gpu import GpuOptions
 from toolkit.models.acting import Acting, DeviceActing
 from toolkit.models.agent import Actor, Agent, DeviceActor
-from toolkit.models.architecture import Architecture
+from toolkit.models.architecture import Architecture, action_scale
 from toolkit.models.custom import CustomNetwork
 from toolkit.models.distribution import ActionDistribution, choose_tensors
 from toolkit.models.encoders import Encoder
@@ -29,6 +30,9 @@ _OUTPUTS, _VALUE = "_outputs", "_value"
 class ActorCritic(Agent):
     """A network with its action distribution and normalisers. It reads raw observations."""
 
+    action_middle: Tensor
+    action_reach: Tensor
+
     def __init__(self, spaces: Spaces, architecture: Architecture) -> None:
         super().__init__()
         self.spaces, self.architecture = spaces, architecture
@@ -41,6 +45,10 @@ class ActorCritic(Agent):
         count = 1 if architecture.shared_std else spaces.continuous
         first_log_std = torch.full((count,), architecture.log_std / architecture.log_std_scale)
         self.log_std = nn.Parameter(first_log_std) if spaces.continuous else None
+        middle, reach = action_scale(spaces, architecture)
+        self.scales_actions = bool(middle.any() or (reach != 1).any())
+        self.register_buffer("action_middle", middle, persistent=False)
+        self.register_buffer("action_reach", reach, persistent=False)
         scales_rewards = architecture.normalize and architecture.normalize_rewards
         self.return_moments = RunningMoments(1) if scales_rewards else None
 
@@ -85,15 +93,21 @@ class ActorCritic(Agent):
         return {} if (std := self.action_std()) is None else {"policy_std": std.mean()}
 
     def _finished(self, outputs: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
-        if not (self.spaces.masked or self.architecture.squash_mean):
+        if not (self.spaces.masked or self.architecture.squash_mean or self.scales_actions):
             return outputs
         logits, means = outputs.split([sum(self.spaces.choices), self.spaces.continuous], -1)
         if self.spaces.masked:
             logits = logits.masked_fill(~inputs[MASK], -1e9)  # finite, so that the entropy stays so
-        return torch.cat([logits, means.tanh() if self.architecture.squash_mean else means], -1)
+        means = means.tanh() if self.architecture.squash_mean else means
+        return torch.cat(
+            [logits, self.action_middle + self.action_reach * means if self.scales_actions else means], -1
+        )
 
     def _log_std(self) -> Tensor | None:
-        return None if self.log_std is None else self.log_std * self.architecture.log_std_scale
+        if self.log_std is None:
+            return None
+        log_std = self.log_std * self.architecture.log_std_scale
+        return log_std + self.action_reach.log() if self.scales_actions else log_std
 
     def with_outputs(self, batch: TensorDict, bf16: bool = False) -> TensorDict:
         """With `bf16` the network runs in bfloat16. The distribution and the loss stay in float32."""
@@ -172,7 +186,12 @@ class ActorCritic(Agent):
         """`code` is a `network` or `encoder` to use in place of the one that the description names."""
         with torch.random.fork_rng(devices=[]):  # loading a policy must not move the caller's generator
             spaces = Spaces.from_description(description["spaces"])
-            return cls(spaces, Architecture(**from_stored(description["architecture"]) | code))
+            return cls(
+                spaces,
+                Architecture(
+                    **with_older_defaults(Architecture, from_stored(description["architecture"])) | code
+                ),
+            )
 
 
 def _make_network(spaces: Spaces, architecture: Architecture) -> Towers | Siamese | CustomNetwork:

@@ -24,7 +24,7 @@ _STACKS = [
 class Encoder(nn.Module):
     """Joins vectors (standardised, if asked), one-hot discrete values and the features of images."""
 
-    def __init__(self, leaves: Sequence[Leaf], normalize: bool) -> None:
+    def __init__(self, leaves: Sequence[Leaf], normalize: bool, scale_images: bool = True) -> None:
         super().__init__()
         self._vectors = [(x.key, x.shape) for x in leaves if x.kind == "vector"]
         self._discrete = [(x.key, len(x.shape)) for x in leaves if x.kind == "discrete"]
@@ -32,7 +32,9 @@ class Encoder(nn.Module):
         vector_width = sum(math.prod(shape) for _, shape in self._vectors)
         self.moments = RunningMoments(vector_width) if normalize and vector_width else None
         self._images = [x.key for x in leaves if x.kind == "image"]
-        convolutions = [Convolutions(x.shape) for x in leaves if x.kind == "image"]
+        convolutions = [
+            Convolutions(x.shape, x.space if scale_images else None) for x in leaves if x.kind == "image"
+        ]
         self.convolutions = nn.ModuleList(convolutions)
         self.width = vector_width + sum(sum(choice_counts(x.space)) for x in leaves if x.kind == "discrete")
         self.width += sum(stack.width for stack in convolutions)
@@ -79,13 +81,21 @@ class OneHot(nn.Module):
 class Convolutions(nn.Module):
     """Features of uint8 images: grey, channels first or last, or a stack. They become floats only here."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    low: Tensor | None
+    span: Tensor
+
+    def __init__(self, shape: tuple[int, ...], bounds: Any = None) -> None:
         super().__init__()
         self._dimensions = len(shape)
         self._channels_last = len(shape) > 2 and shape[-1] < shape[-3]
         height, width = shape[-3:-1] if self._channels_last else shape[-2:]
         channels = math.prod(shape) // (height * width)
         self._shape = (channels, height, width)
+        self.register_buffer("low", None)
+        if bounds is not None and (bounds.low.any() or (bounds.high != 255).any()):
+            low, high = (self._planes(torch.tensor(side)).float() for side in (bounds.low, bounds.high))
+            self.register_buffer("low", low, persistent=False)
+            self.register_buffer("span", (high - low).clamp_min(1), persistent=False)
         self.layers = nn.Sequential()
         for filters, kernel, stride in next(stack for side, stack in _STACKS if min(height, width) >= side):
             layer = nn.Conv2d(channels, filters, kernel, stride)
@@ -96,9 +106,13 @@ class Convolutions(nn.Module):
         self.width = channels * height * width
 
     def forward(self, images: Tensor) -> Tensor:
+        flat = self._planes(images).float()
+        scaled = flat / 255 if self.low is None else (flat - self.low) / self.span
+        return self.layers(scaled).reshape(*images.shape[: -self._dimensions], self.width)
+
+    def _planes(self, images: Tensor) -> Tensor:
         flat = (images.movedim(-1, -3) if self._channels_last else images).reshape(-1, *self._shape)
-        flat = flat.contiguous(memory_format=torch.channels_last)  # convolutions are faster so
-        return self.layers(flat.float() / 255).reshape(*images.shape[: -self._dimensions], self.width)
+        return flat.contiguous(memory_format=torch.channels_last)  # convolutions are faster so
 
 
 def _flatten(values: Tensor, dimensions: int) -> Tensor:

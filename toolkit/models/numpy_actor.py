@@ -48,6 +48,9 @@ class NumpyActor:
         values = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
         for layer in self._layers:
             values = layer(values)
+        if self._model.scales_actions:
+            means = values[:, sum(spaces.choices) :]
+            means[:] = self._model.action_middle.numpy() + self._model.action_reach.numpy() * means
         if spaces.masked:
             values[:, : sum(spaces.choices)][~observations[MASK]] = -1e9
         return values

@@ -39,9 +39,11 @@ class Towers(nn.Module):
         self.encoder: Encoder | CustomEncoder = (
             CustomEncoder(architecture.encoder, public)
             if architecture.encoder
-            else Encoder(public, architecture.normalize)
+            else Encoder(public, architecture.normalize, architecture.scale_images)
         )
-        self.critic_encoder = Encoder(private, architecture.normalize) if private else None
+        self.critic_encoder = (
+            Encoder(private, architecture.normalize, architecture.scale_images) if private else None
+        )
         widths = [self.encoder.width, *architecture.hidden]
         is_recurrent = architecture.core != "mlp"
         head_widths = [architecture.core_size if is_recurrent else widths[-1], *architecture.head_hidden]

@@ -1,6 +1,7 @@
 """The server that workers are forked from. It imports no torch, so the command line can start it first."""
 
 import multiprocessing
+import signal
 import sys
 import types
 from collections.abc import Iterator
@@ -13,7 +14,12 @@ CONTEXT = multiprocessing.get_context("forkserver")
 def start() -> None:
     """Have the server import torch and TorchRL, once for all workers, while this process goes on."""
     CONTEXT.set_forkserver_preload(["toolkit.parallel.preload"])
-    forkserver.ensure_running()
+    # A closed terminal must leave the children alone until the run has saved. They inherit this mask.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager

@@ -3,13 +3,15 @@
 import datetime
 import os
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import cloudpickle
+import psutil
 import torch
 from torch import distributed
 
@@ -18,6 +20,7 @@ from toolkit.parallel import forkserver
 from toolkit.parallel.processes import Children, Link
 from toolkit.parallel.ranks import Ranks
 
+_PATIENCE = 7 * 24 * 3600
 # Objects go over gloo on GPUs too, because it raises when a peer has gone, where NCCL waits.
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
 # Set in a process that rank 0 started: its place, the file where the ranks meet, and its line to rank 0.
@@ -70,11 +73,16 @@ class Group:
             if "GLOO_SOCKET_IFNAME" not in os.environ:  # ranks on one machine need no open port
                 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
                 self._cleanup.callback(os.environ.pop, "GLOO_SOCKET_IFNAME")
+        elif int(os.environ["LOCAL_WORLD_SIZE"]) < self.ranks.size and (
+            interface := interface_to(os.environ["MASTER_ADDR"])
+        ):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         self._cleanup.callback(setattr, sys, "excepthook", sys.excepthook)  # torch wraps it for good
         distributed.init_process_group(
             _BACKENDS[device.type],
             address,
-            datetime.timedelta(seconds=self._timeout + 30),
+            # Rank 0 also evaluates and saves, however long that takes. It alone decides that one has hung.
+            datetime.timedelta(seconds=min(self._timeout, 1e8) + (_PATIENCE if self.ranks.rank else 30)),
             self.ranks.size,
             self.ranks.rank,
         )
@@ -109,6 +117,28 @@ class Group:
         while waiting:
             waiting -= len(others.receive())
         return address
+
+
+def interface_to(master: str) -> str | None:
+    """The network interface on which other nodes reach this one.
+
+    gloo would take the address of the host's name, which Debian and others make 127.0.1.1.
+    """
+    addresses = {
+        entry.address: name
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET
+    }
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((master, 1))  # this only looks up the route
+        own = probe.getsockname()[0]
+        if not own.startswith("127.") or master == "localhost" or master.startswith("127."):
+            return addresses.get(own)
+        # This is the first node, and its own name is loopback here.
+        outside = [name for address, name in addresses.items() if not address.startswith("127.")]
+        return next((name for name in outside if psutil.net_if_stats()[name].isup), None)
+    return None
 
 
 def _run_rank(link: Link, job: bytes, ranks: Ranks, address: str) -> None:

@@ -4,13 +4,20 @@ import gc
 import importlib
 import os
 import signal
+from contextlib import nullcontext
+from unittest import mock
 
 # The main process decides how a run ends, also when Ctrl-C reaches the whole group.
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 for _library in ("OMP", "MKL", "OPENBLAS"):
     os.environ[f"{_library}_NUM_THREADS"] = "1"
 gc.disable()
-for _module in ("toolkit.collect", "toolkit.learn", "toolkit.run"):
-    importlib.import_module(_module)
+# TorchRL counts the cards as it is imported. Where NVML cannot, as on a MIG slice, torch asks the driver, and
+# no process that is forked from this one could then start CUDA.
+_NATIVE = importlib.import_module("torch")._C
+_HAS_CUDA = hasattr(_NATIVE, "_cuda_getDeviceCount")
+with mock.patch.object(_NATIVE, "_cuda_getDeviceCount", return_value=0) if _HAS_CUDA else nullcontext():
+    for _module in ("toolkit.collect", "toolkit.learn", "toolkit.run"):
+        importlib.import_module(_module)
 gc.freeze()  # a worker's collections would otherwise copy every page that holds an object
 gc.enable()

@@ -15,19 +15,21 @@ from typing import Any, NamedTuple
 
 import torch
 
+from toolkit.errors import WorkerFailed
 from toolkit.parallel.forkserver import CONTEXT, launching
+from toolkit.parallel.isolation import SECONDS_TO_CLOSE, go_home, stay_home
+from toolkit.parallel.watchdog import beat_also
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
-class WorkerFailed(RuntimeError):
-    """A child process raised, died or hung."""
+class _Leave(SystemExit):
+    """Unwinds a child, so that its envs are closed."""
 
-    @classmethod
-    def hung(cls, name: str, timeout: float) -> "WorkerFailed":
-        return cls(
-            f"{name} has hung: no env step in {timeout:g} s. If the env is only slow, raise --env-timeout."
-        )
+
+def _leave(*_: object) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise _Leave
 
 
 class _Failure(NamedTuple):
@@ -50,11 +52,18 @@ class Link:
         self._connection, self._beats, self.index = connection, beats, index
 
     def attach(self) -> None:
-        """Call first in the child. It gets one thread, and ends when the main process does."""
+        """Call first in the child. It gets one thread, and closes its envs and ends when told to."""
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, _leave)
+        stay_home()
         torch.set_num_threads(1)
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         self.beat()
+
+    def plays(self) -> None:
+        """Call in a child whose job is to step envs."""
+        os.dup2(2, 1)  # standard output is for results
+        beat_also(self.beat)
 
     def beat(self) -> None:
         """Show that the child is still making progress."""
@@ -78,7 +87,10 @@ class Link:
         """Send an exception's traceback to the main process, which raises it, and end this one."""
         try:
             yield
-        except Exception:
+        except _Leave:
+            raise
+        except (Exception, SystemExit):
+            signal.signal(signal.SIGTERM, lambda *_: None)
             with suppress(OSError):
                 self._connection.send(_Failure(traceback.format_exc()))
             raise SystemExit(1) from None
@@ -100,6 +112,7 @@ class Children:
 
     def open(self) -> None:
         """Make new lines, for children that are about to start."""
+        go_home()
         self._beats = CONTEXT.RawArray("d", [math.inf] * self.count)
         pipes = [CONTEXT.Pipe() for _ in range(self.count)]
         self._connections = [ours for ours, _ in pipes]
@@ -157,19 +170,23 @@ class Children:
             if line.poll():
                 self._read(index)
 
-    def close(self, grace: float = 2.0) -> None:
-        """Closing a line ends a child that waits on it. One that does not end in time is killed."""
-        for connection in self._connections:
-            connection.close()
+    def close(self) -> None:
+        """Ask each child to close its envs and end. One that has hung, or takes too long, is killed."""
+        for process in self._processes:
+            with suppress(ValueError):
+                process.terminate()
         if self._own_cores is not None:
             os.sched_setaffinity(0, self._own_cores)
-        deadline = time.monotonic() + grace
-        for process in self._processes:
+        began = time.monotonic()
+        for process, beat in zip(self._processes, self._beats[:] if self._processes else (), strict=True):
             with suppress(ValueError):  # TorchRL has closed it already
-                process.join(max(0, deadline - time.monotonic()))
+                grace = 2.0 if began - beat > self._timeout else SECONDS_TO_CLOSE
+                process.join(max(0, began + grace - time.monotonic()))
                 if process.is_alive():
                     process.kill()
                     process.join()
+        for connection in self._connections:
+            connection.close()
 
     def _read(self, index: int) -> Any:
         try:
@@ -207,4 +224,7 @@ def _exit_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     wait([parent.sentinel])
+    if signal.getsignal(signal.SIGTERM) is not signal.SIG_IGN:
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        time.sleep(3)
     os._exit(1)

@@ -11,6 +11,7 @@ class Stream(IntEnum):
     ACTIONS = 2
     EVALUATION = 3
     EVALUATION_ACTIONS = 4
+    GLOBAL = 5
 
 
 def derive_seed(seed: int, stream: Stream, *indices: int) -> int:

@@ -6,7 +6,8 @@ import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from enum import Enum
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,12 +15,13 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from toolkit.errors import InputError
+from toolkit.errors import CannotWrite, InputError
 
 FORMAT_VERSION = 1
-_MAX_METADATA_BYTES = 16 << 20
+_MAX_METADATA_BYTES = 256 << 20
+_TOO_LARGE = "it has more than the 256 MiB that a checkpoint may have besides its tensors."
 _REQUIRED = {"recipe", "config", "model", "model_state_dict", "optimizer_state_dict", "frames", "epochs"}
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device)
+_PLAIN = (type(None), bool, int, float, complex, str, torch.Size, torch.dtype, torch.device)
 # Names in `tracked` that no keyword can take.
 ENV_TRANSFORMS, LEARNERS_LOSS = "env.transforms", "learner.loss"
 Checkpoint = dict[str, Any]
@@ -30,17 +32,30 @@ class Damaged(InputError):
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failure to write becomes one line. torch hides the system's error behind one of its own."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError) or isinstance(error, CannotWrite):
+            raise
+        raise CannotWrite(f"Cannot write {os.path.realpath(path)}: {cause.strerror or cause}.") from None
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is whole and on the disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with open(partial, "wb") as file:
+        with naming(path), open(partial, "wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)
@@ -51,13 +66,21 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     # `torchrl.checkpoint` neither syncs nor checks its files, and may unpickle them.
     with replacing(path) as file:
-        torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)
+        torch.save(storable({"format_version": FORMAT_VERSION, **checkpoint}, "The run", copy=False), file)
+        file.flush()
+        with zipfile.ZipFile(file.name) as archive:
+            if _metadata_bytes(archive) > _MAX_METADATA_BYTES:
+                raise CannotWrite(f"Cannot write {path.name}: {_TOO_LARGE} Keep long lists in tensors.")
+
+
+def _metadata_bytes(archive: zipfile.ZipFile) -> int:
+    return sum(entry.file_size for entry in archive.infolist() if entry.filename.endswith(".pkl"))
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     try:
         with zipfile.ZipFile(path) as archive:
-            metadata = sum(entry.file_size for entry in archive.infolist() if entry.filename.endswith(".pkl"))
+            metadata = _metadata_bytes(archive)
             # `torch.load` does not look at the checksums.
             intact = metadata > _MAX_METADATA_BYTES or archive.testzip() is None
     except PermissionError:
@@ -67,7 +90,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if not intact:
         raise Damaged(f"{path} is damaged, or is not a checkpoint.")
     if metadata > _MAX_METADATA_BYTES:
-        raise InputError(f"{path} has more than the 16 MiB that a checkpoint may have besides its tensors.")
+        raise InputError(f"Cannot read {path}: {_TOO_LARGE}")
     checkpoint = load_tensors(path)
     version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
     if not isinstance(version, int):
@@ -100,7 +123,7 @@ def storable(state: Any, name: str, copy: bool = True) -> Any:
 
     NumPy's arrays become tensors, and its scalars Python's. `name` says where `state` is, for a refusal.
     """
-    if type(state) in _PLAIN:
+    if type(state) in _PLAIN and not (type(state) is int and state.bit_length() > 2_000):
         return state
     if isinstance(state, np.generic):
         return storable(state.item(), name)
@@ -108,6 +131,8 @@ def storable(state: Any, name: str, copy: bool = True) -> Any:
         return torch.from_numpy(state.copy())
     if isinstance(state, torch.Tensor):
         return state.detach().as_subclass(torch.Tensor).to("cpu", copy=copy)
+    if type(state) is bytes and state:  # an empty one is pickled as a call, which loading refuses
+        return state
     if isinstance(state, Mapping):
         items = {storable(k, name): storable(v, f"{name}.{k}", copy) for k, v in state.items()}
         if not hasattr(state, "_metadata"):
@@ -115,6 +140,11 @@ def storable(state: Any, name: str, copy: bool = True) -> Any:
         kept = OrderedDict(items)  # TensorDicts and modules keep their shapes and versions there
         vars(kept)["_metadata"] = storable(state._metadata, name)
         return kept
+    for plain, exact in ((str, str.__str__), (float, float.__float__)):  # such as an enum's members
+        if isinstance(state, plain):
+            return exact(state)  # type: ignore[arg-type]
+    if isinstance(state, Enum) and isinstance(state, int):
+        return int(state)
     for kind in (list, tuple, set):
         if isinstance(state, kind):
             return kind(storable(item, name, copy) for item in state)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from toolkit.run.checkpoint import replacing
+from toolkit.run.fonts import one_notice_for_missing_letters
 from toolkit.run.metrics import Row
 
 _PANELS = {
@@ -28,7 +29,7 @@ def draw_curves(rows: Sequence[Row], title: str, path: Path) -> None:
     columns = max(1, (len(panels) + 1) // 2)
     figure = Figure(figsize=(4 * columns, 6))
     figure.subplots_adjust(left=0.2 / columns, right=0.98, bottom=0.08, top=0.89, hspace=0.42, wspace=0.26)
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(title.encode(errors="backslashreplace").decode(), parse_math=False)
     for position, (name, lines) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(2, columns, position, title=name, xlabel="frames")
         for key, label in lines.items():
@@ -44,5 +45,5 @@ def draw_curves(rows: Sequence[Row], title: str, path: Path) -> None:
             axes.set_ylim(-1, 1.05)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
-    with replacing(path) as file:
+    with replacing(path) as file, one_notice_for_missing_letters():
         figure.savefig(file, format="png", dpi=100)

@@ -1,20 +1,20 @@
 """Playing a fixed set of episodes, on seeds that training never uses."""
 
-import random
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+import math
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from toolkit.envs import EnvSource
 from toolkit.envs.batch import EnvBatch, Episode
 from toolkit.errors import notice
 from toolkit.models import Agent
 from toolkit.models.agent import Actor
+from toolkit.parallel.isolation import env_code, generators_kept
 from toolkit.parallel.seeds import Stream, derive_seed
+from toolkit.parallel.watchdog import beat
 from toolkit.run.checkpoint import replacing
 
 STEP_LIMIT = 30_000
@@ -28,7 +28,7 @@ def play_episodes(
     seed: int,
     sample: bool,
     picture: Path | None = None,
-    beat: Callable[[], object] = lambda: None,
+    timeout: float = math.inf,
 ) -> dict[str, Any]:
     """Every episode has its own seed and is played to its end, so short ones are not favoured.
 
@@ -38,28 +38,22 @@ def play_episodes(
     generator = np.random.default_rng(derive_seed(seed, Stream.EVALUATION_ACTIONS)) if sample else None
     limit = source.step_limit or STEP_LIMIT
     episodes: list[Episode] = []
-    with _global_generators_kept(model.device), closing(EnvBatch(source, seeds[:_ENVS_AT_ONCE])) as envs:
+    first = seeds[: 1 if source.is_exclusive else _ENVS_AT_ONCE]
+    # An env that seeds the global generators would otherwise make training repeat itself afterwards.
+    with (
+        generators_kept(model.device),
+        env_code("An evaluation env", timeout),
+        closing(EnvBatch(source, first)) as envs,
+    ):
         for start in range(0, count, envs.size):
             group = seeds[start : start + envs.size]
             if start:
                 envs.reset(dict(enumerate(group)))
-            episodes += _play_one_each(model.acting(envs.size), envs, len(group), limit, generator, beat)
+            episodes += _play_one_each(model.acting(envs.size), envs, len(group), limit, generator)
         if picture and (draw := getattr(envs.unwrapped()[0], "draw_episodes", None)):
             with replacing(picture) as file:
                 draw(envs.unwrapped(), file)
     return _summarize(episodes)
-
-
-@contextmanager
-def _global_generators_kept(device: torch.device) -> Iterator[None]:
-    """An env that seeds these would otherwise make training repeat itself after each evaluation."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def _play_one_each(
@@ -68,7 +62,6 @@ def _play_one_each(
     count: int,
     limit: int,
     generator: np.random.Generator | None,
-    beat: Callable[[], object],
 ) -> list[Episode]:
     playing = list(range(count))
     episodes: dict[int, Episode] = {}

@@ -12,24 +12,38 @@ from typing import Any, Literal
 
 import tomli_w
 
-from toolkit.config.files import MAX_CONFIG_BYTES
+from toolkit.config.files import MAX_CONFIG_BYTES, exactly, is_same, read_toml, user_path
 from toolkit.errors import InputError, notice
-from toolkit.run.checkpoint import Checkpoint, Damaged, read_checkpoint, replacing, write_checkpoint
+from toolkit.run.checkpoint import Checkpoint, Damaged, naming, read_checkpoint, replacing, write_checkpoint
+from toolkit.run.metrics import read_rows
 
 _CHECKPOINTS_KEPT = 3
+_OUR_CHECKPOINT = re.compile(r"\d{12,}\.pt")
+_OUR_FILES = ("config.toml", "metrics.jsonl", "summary.json", "best.pt", "curves.png", "paths.png")
+
+
+def _file(name: str) -> Any:
+    return property(lambda folder: folder._home / name)
 
 
 class RunFolder:
+    """The only writer of a run's files. It replaces and deletes nothing that a run did not write."""
+
+    config, metrics, summary, best, curves, paths = map(_file, _OUR_FILES)
+
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
-        self.config = self.path / "config.toml"
-        self.metrics = self.path / "metrics.jsonl"
-        self.summary = self.path / "summary.json"
-        self.best = self.path / "best.pt"
-        self.curves = self.path / "curves.png"
-        self.paths = self.path / "paths.png"
+        self._given = user_path(path)
+        self._home = self._given.absolute()  # an env may change the working folder
         self._lock: int | None = None
-        self._created = False
+        self._created: list[Path] = []
+
+    @property
+    def path(self) -> Path:
+        """As the user gave it, unless that no longer leads here."""
+        with suppress(OSError):
+            if self._lock is None or self._given.samefile(self._home):
+                return self._given
+        return self._home.resolve()
 
     @classmethod
     def new(cls, *labels: str) -> "RunFolder":
@@ -42,33 +56,76 @@ class RunFolder:
         return folder
 
     def holds_run(self) -> bool:
-        files = (self.config, self.metrics, self.summary, self.best)
-        return any(file.exists() for file in files) or bool(self.checkpoints())
+        return bool(self.checkpoints() or self.read_summary())
 
-    def claim(self, resume: bool) -> None:
+    def read_summary(self) -> dict[str, Any] | None:
+        with suppress(OSError, ValueError):
+            summary = json.loads(self.summary.read_bytes())
+            if isinstance(summary, dict) and {"status", "frames", "epochs"} <= summary.keys():
+                return summary
+        return None
+
+    def lock(self) -> None:
         """Become the folder's only writer. The lock goes with the process, so a crash leaves none."""
         self._create()
-        if not self.path.is_dir():
+        if not self._home.is_dir():
             raise InputError(f"{self.path} is a file. --out must name a folder.")
-        self._lock = os.open(self.path, os.O_RDONLY)
+        self._lock = os.open(self._home, os.O_RDONLY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            self._created = False
+            self._created = []
             raise InputError(
                 f"A run is still going in {self.path}. Choose another --out, or stop it and use --resume."
             ) from None
         except OSError:
             notice(f"{self.path} cannot be locked on this file system. Start only one run in it at a time.")
-        if self.holds_run() and not resume:
+        if (follower := Path(f"/proc/self/fd/{self._lock}")).is_dir():
+            self._home = follower  # it leads here even if the folder is renamed
+
+    def claim(self, resume: bool) -> None:
+        """Lock the folder for a run, if that can lose nothing."""
+        self.lock()
+        if not self.holds_run():
+            if taken := [name for name in _OUR_FILES if os.path.lexists(self._home / name)]:
+                raise InputError(
+                    f"{self.path} holds no run, but has a {' and a '.join(taken)}, which a run would "
+                    "replace. Choose another --out, such as a folder inside it."
+                )
+        elif not resume:
             raise InputError(
                 f"{self.path} already holds a run. Continue it with --resume, or choose another --out."
             )
+        elif not self.checkpoints() and not self._has_never_saved():
+            raise InputError(
+                f"{self.path} holds a run whose checkpoints are gone, and starting anew would erase its "
+                "metrics. Choose another --out, or give its best.pt to `toolkit resume` with a new --out."
+            )
+
+    def _has_never_saved(self) -> bool:
+        """As when it was killed before its first checkpoint. A batch's row is written before its save."""
+        summary, rows = self.read_summary() or {}, read_rows(self.metrics)
+        if summary.get("frames") or summary.get("status") not in ("running", "failed"):
+            return False
+        with suppress(InputError):
+            every = read_toml(self.config).get("save_every")
+            return not every or all(row["frames"] < every for row in rows[:-1])
+        return not rows
 
     def remove_partial_files(self) -> None:
         """What a kill in the middle of a save left behind."""
-        for partial in [*self.path.glob(".*.partial"), *self.path.glob("checkpoints/.*.partial")]:
-            partial.unlink()
+        partials = [*self._home.glob(".*.partial"), *self._home.glob("checkpoints/.*.partial")]
+        for partial in partials:
+            name = partial.name[1:].removesuffix(".partial")
+            if name in _OUR_FILES or _OUR_CHECKPOINT.fullmatch(name):
+                partial.unlink()
+
+    def erase(self) -> None:
+        """Take back a start that failed before it had anything to keep."""
+        for file in [*self.checkpoints(), *(self._home / name for name in _OUR_FILES)]:
+            file.unlink(missing_ok=True)
+        with suppress(OSError):
+            (self._home / "checkpoints").rmdir()
 
     def best_return(self) -> float | None:
         with suppress(InputError):
@@ -76,33 +133,36 @@ class RunFolder:
         return None
 
     def release(self) -> None:
-        if self._created:
-            with suppress(OSError):  # it succeeds only if the run never began
-                self.path.rmdir()
+        if self._lock is not None:
+            self._given, self._home = self.path, self._home.resolve()
+        with suppress(OSError):  # it succeeds only if the run never began
+            for folder in self._created:
+                folder.rmdir()
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
 
     def checkpoints(self) -> list[Path]:
-        return sorted((self.path / "checkpoints").glob("[0-9]*.pt"))
+        return sorted(x for x in self._home.glob("checkpoints/*.pt") if _OUR_CHECKPOINT.fullmatch(x.name))
 
     def last_checkpoint(self) -> Checkpoint | None:
         """The newest one that is intact, or None if there are none."""
         files = self.checkpoints()
         for file in reversed(files):
             try:
-                return read_checkpoint(file)
+                return read_checkpoint(self.path / "checkpoints" / file.name)
             except Damaged as error:
                 if file == files[0]:
                     raise InputError(
-                        f"Every checkpoint in {self.path} is damaged. Try {self.best}."
+                        f"Every checkpoint in {self.path} is damaged. Try {self.path / 'best.pt'}."
                     ) from None
                 notice(f"warning: {error} Using the one before it.")
         return None
 
     def save(self, checkpoint: Checkpoint) -> None:
-        file = self.path / "checkpoints" / f"{checkpoint['frames']:012d}.pt"
-        file.parent.mkdir(exist_ok=True)
+        file = self._home / "checkpoints" / f"{checkpoint['frames']:012d}.pt"
+        with naming(file):
+            file.parent.mkdir(exist_ok=True)
         write_checkpoint(file, checkpoint)
         # Later names are damaged files that a resume passed over. They must not push out good ones.
         for old in [other for other in self.checkpoints() if other <= file][:-_CHECKPOINTS_KEPT]:
@@ -122,6 +182,9 @@ class RunFolder:
             raise InputError(
                 "The settings are over the 1 MiB that a config may be. Pass large data as a file."
             )
+        with suppress(InputError):
+            if is_same(exactly(read_toml(self.config)), settings):
+                return  # with any comments that the user has added
         with replacing(self.config) as file:
             file.write(text)
 
@@ -130,13 +193,14 @@ class RunFolder:
             file.write(json.dumps(summary, indent=2).encode() + b"\n")
 
     def _create(self) -> bool:
+        missing = [folder for folder in [self._home, *self._home.parents] if not os.path.lexists(folder)]
         try:
-            self.path.mkdir(parents=True)
+            self._home.mkdir(parents=True)
         except FileExistsError:
             return False
         except OSError as error:
             raise InputError(f"Cannot create {self.path}: {error.strerror}. Choose another --out.") from None
-        self._created = True
+        self._created = missing
         return True
 
 

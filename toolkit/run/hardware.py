@@ -7,15 +7,10 @@ from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
-import psutil
 import torch
 
 from toolkit.errors import InputError
 from toolkit.parallel.processes import usable_cpus
-from toolkit.spaces import Spaces
-
-# A batch holds each observation twice, and is copied for the workers, the buffer and the epoch.
-_COPIES_OF_A_BATCH = 4
 
 
 def pick_device(name: str) -> torch.device:
@@ -40,16 +35,6 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-def require_memory(spaces: Spaces, frames: int) -> None:
-    """Refuse a batch that cannot fit, before the system kills the run for it."""
-    needed, total = _COPIES_OF_A_BATCH * frames * spaces.frame_bytes, psutil.virtual_memory().total
-    if needed > total:
-        raise InputError(
-            f"Batches of {frames:,} frames need about {needed / 2**30:,.1f} GiB, and this machine has "
-            f"{total / 2**30:,.1f} GiB. Lower --envs or --steps."
-        )
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:

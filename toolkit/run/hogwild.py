@@ -1,6 +1,7 @@
 """Workers that each learn for themselves, and write into one shared model without a lock."""
 
 import copy
+import multiprocessing.util
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -59,7 +60,9 @@ class HogwildWorker:
     def batches(self, learner: Learner) -> Iterator[TensorDict]:
         """Copy the shared weights and roll out, over and over. `learner.apply` now steps the shared model."""
         learner._stepper.share(self._shared)
-        rollout = Rollout(self._assignment.make_envs(), self._assignment, self.model)
+        envs = self._assignment.make_envs()
+        multiprocessing.util.Finalize(None, envs.close, exitpriority=100)  # `work` may be left in mid-batch
+        rollout = Rollout(envs, self._assignment, self.model)
         statistics: list[Tensor] = []
         try:
             while True:
@@ -157,5 +160,6 @@ class Hogwild:
 
 
 def _work(link: Link, job: bytes, shared: dict[str, Tensor], counts: Tensor) -> None:
+    link.plays()
     work, config, assignment, model, device = cloudpickle.loads(job)
     work(HogwildWorker(link, assignment, model.to(device), shared, counts, config.frames), config)

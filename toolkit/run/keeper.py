@@ -1,6 +1,7 @@
 """The duties of the one rank that writes a run: log, evaluate and save."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -8,8 +9,7 @@ import torch
 
 from toolkit.config.base import BaseConfig
 from toolkit.envs import EnvSource
-from toolkit.errors import notice
-from toolkit.parallel.watchdog import watchdog
+from toolkit.errors import CannotWrite, notice
 from toolkit.run.checkpoint import Checkpoint, write_checkpoint
 from toolkit.run.curves import draw_curves
 from toolkit.run.evaluation import play_episodes
@@ -23,25 +23,40 @@ from toolkit.run.state import RunState
 
 # A failure in the middle of an update falls back to a copy of the state that is about this old at most.
 _SECONDS_BETWEEN_COPIES = 1.0
+_SHORTER = {"return_mean": "return", "length_mean": "length"}
 
 
 class Keeper:
     def __init__(
-        self, config: BaseConfig, folder: RunFolder, state: RunState, env: EnvSource, signals: Signals
+        self,
+        config: BaseConfig,
+        folder: RunFolder,
+        state: RunState,
+        env: EnvSource,
+        signals: Signals,
+        make_room: Callable[[], object],
+        is_over: bool,
     ) -> None:
+        """`make_room` is called before each evaluation. `is_over` says that no batch is left to train on."""
         self._config, self._folder, self._state, self._signals = config, folder, state, signals
-        self._env = env.for_evaluation(config.eval_max_episode_steps)
+        self._env, self._make_room = env.for_evaluation(config.eval_max_episode_steps), make_room
         self._device: torch.device = state.model.device
+        self._machine = describe_machine(self._device)  # now, because a card that fails later cannot be asked
         self._evaluation: tuple[int, dict[str, Any]] | None = None
-        frames = state.counters.frames
-        folder.write_config(state.settings)
-        folder.remove_partial_files()
-        rewind_rows(folder.metrics, frames - (state.counters.owed_since is not None))
+        frames, summary = state.counters.frames, folder.read_summary() or {}
+        is_done = is_over and summary.get("status") in ("finished", "solved") and summary["frames"] == frames
+        # A run that has ended keeps its summary until there is a new one to put in its place.
+        self._ending = summary if is_done else None
+        self.has_ended = False
         if (best := folder.best_return()) is not None:  # it may be newer than the checkpoint
             state.counters.best_return = best
-        self._dashboard = Dashboard(config.logger, folder, config.recipe, state.settings)
         self._copy_state()
-        self._write_summary("running", self._last_good)
+        if not is_done:
+            self._write_summary("running", self._last_good)  # first, because it marks the folder as a run's
+            folder.write_config(state.settings)
+            folder.remove_partial_files()
+            rewind_rows(folder.metrics, frames - (state.counters.owed_since is not None))
+        self._dashboard = Dashboard(config.logger, folder, config.recipe, state.settings)
         preset = "" if config.preset == "none" else f" with preset {config.preset}"
         start = f"Resuming at {frames:,} frames:" if frames else "Training"
         notice(f"{start} {config.recipe} on {env.name}{preset}, on {self._device}, in {folder.path}")
@@ -69,37 +84,60 @@ class Keeper:
     def finish(self, status: str) -> dict[str, Any]:
         """Save for the last time, and return the final evaluation."""
         self._progress.close()
+        if self._ending and not self._state.has_new_settings:
+            self._dashboard.close()
+            return self._ending["evaluation"]
         evaluation = self._evaluate()
         if not self._state.counters.epochs:  # there was no batch to write a row after
             self._write_row()
         self._save(self._copy_state())
+        self._folder.write_config(self._state.settings)
         self._write_summary(status, self._last_good, evaluation=evaluation)
+        self.has_ended = True
         self._dashboard.close()
         self._draw()
         return evaluation
 
-    def abandon(self, error: BaseException | None, state_is_whole: bool) -> None:
-        """Save the last good state after a failure, or after a signal if there is no `error`."""
+    def abandon(self, error: BaseException | None, state_is_whole: bool, is_empty: bool) -> None:
+        """Save the last good state after a failure, or after a signal if there is no `error`.
+
+        A new run that fails while it `is_empty` leaves nothing, so that its command can be given again.
+        """
+        was_over, self.has_ended = self.has_ended or self._ending, True
         self._progress.close()
-        if state_is_whole:
-            with suppress(FloatingPointError):  # then the earlier copy stands
-                self._copy_state()
-        cause = {"error": f"{type(error).__name__}: {error}"} if error else {}
-        try:
-            self._save(self._last_good)
-            self._write_summary("failed" if error else "interrupted", self._last_good, **cause)
-            notice(
-                f"Saved at {self._last_good['frames']:,} frames in {self._folder.path}. It can be resumed."
-            )
-            self._draw()
-        except (OSError, RuntimeError) as save_error:
-            notice(f"warning: the last save failed ({save_error}). Earlier checkpoints are intact.")
+        if error and is_empty and not (was_over or self._state.is_resumed):
+            self._folder.erase()
+        elif not was_over:
+            self._save_last(error, state_is_whole)
         self._dashboard.close(failed=error is not None)
+
+    def _save_last(self, error: BaseException | None, state_is_whole: bool) -> None:
+        if state_is_whole:
+            with suppress(Exception):  # a NaN, or a card that no longer answers: the earlier copy stands
+                self._copy_state()
+        good, cause = self._last_good, {"error": f"{type(error).__name__}: {error}"} if error else {}
+        try:
+            try:
+                whole = self._state.with_bulky(good)
+            except Exception as lost:
+                notice(f"warning: the replay memory cannot be read ({lost}), so it is saved without.")
+                whole = good
+            self._folder.save(whole)
+        except CannotWrite as save_error:
+            if not isinstance(error, CannotWrite):
+                notice(f"warning: {save_error} Earlier checkpoints are intact.")
+            good = good | {"frames": max([0, *(int(file.stem) for file in self._folder.checkpoints())])}
+        else:
+            notice(f"Saved at {good['frames']:,} frames in {self._folder.path}. It can be resumed.")
+        with suppress(CannotWrite):
+            self._write_summary("failed" if error else "interrupted", good, **cause)
+            self._draw()
 
     def _evaluate(self) -> dict[str, Any]:
         config, state, counters = self._config, self._state, self._state.counters
         if self._evaluation is None or self._evaluation[0] != counters.frames:
-            with self._signals.interruptible(), watchdog("An evaluation env", config.env_timeout) as beat:
+            self._make_room()
+            with self._signals.interruptible():
                 scores = play_episodes(
                     state.model,
                     self._env,
@@ -107,12 +145,12 @@ class Keeper:
                     config.seed,
                     config.eval_sample,
                     self._folder.paths,
-                    beat,
+                    config.env_timeout,
                 )
             self._evaluation, counters.owed_since = (counters.frames, scores), None
             # Names with a slash break a figure down by task, and are left to the summary.
             names = [name for name in scores if name not in ("returns", "episodes") and "/" not in name]
-            state.metrics.add({f"eval_{name.removesuffix('_mean')}": scores[name] for name in names})
+            state.metrics.add({f"eval_{_SHORTER.get(name, name)}": scores[name] for name in names})
             if counters.best_return is None or scores["return_mean"] >= counters.best_return:
                 counters.best_return = scores["return_mean"]
                 write_checkpoint(self._folder.best, state.capture())
@@ -143,7 +181,7 @@ class Keeper:
             name: checkpoint[name] for name in ("frames", "wall_s", "epochs", "recipe", "best_return")
         }
         summary["compiled"] = getattr(self._state.tracked.get("learner"), "compiled", False)
-        self._folder.write_summary(summary | details | describe_machine(self._device))
+        self._folder.write_summary(summary | details | self._machine)
 
     def _draw(self) -> None:
         title = f"{self._config.recipe} on {self._env.name}, seed {self._config.seed}"

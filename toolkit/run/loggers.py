@@ -14,6 +14,13 @@ from toolkit.run.folder import RunFolder
 from toolkit.run.metrics import Row, read_rows
 
 _PROJECT = "actor-critic-toolkit"
+_SECONDS_TO_FINISH = 20.0
+# MLflow's own retries take four minutes for each request to a dead server, and training would wait for them.
+_MLFLOW_DEFAULTS = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+}
 
 
 class _Opened(NamedTuple):
@@ -66,9 +73,15 @@ class Dashboard:
 def _tensorboard(folder: RunFolder, settings: dict[str, Any]) -> _Opened:
     from torchrl.record.loggers import TensorboardLogger
 
-    for old in folder.path.glob("tensorboard/events.out.tfevents.*"):
-        old.unlink()  # it may hold rows that the resume has dropped
-    logger = TensorboardLogger("tensorboard", str(folder.path))
+    home, listing = folder.path.resolve() / "tensorboard", folder.path / "tensorboard-files"
+    found = set(home.glob("events.out.tfevents.*"))
+    # Ours may hold rows that the resume has dropped. Runs from before the listing have no others' there.
+    names = listing.read_text().split() if listing.exists() else None
+    for old in found:
+        if old.name in names if names is not None else read_rows(folder.metrics):
+            old.unlink()
+    logger = TensorboardLogger("tensorboard", str(home.parent))
+    listing.write_text("\n".join(file.name for file in set(home.glob("events.out.tfevents.*")) - found))
     return _Opened(logger.log_metrics, lambda _: logger.experiment.close(), 0)
 
 
@@ -80,10 +93,11 @@ def _wandb(folder: RunFolder, settings: dict[str, Any]) -> _Opened:
         id_file.write_text(uuid.uuid4().hex[:12])
     logger = WandbLogger(
         _run_name(folder),
-        save_dir=folder.path,
+        save_dir=folder.path.resolve(),
         id=id_file.read_text().strip(),
         project=os.environ.get("WANDB_PROJECT", _PROJECT),
         log_env_packages=False,
+        settings={"finish_timeout": _SECONDS_TO_FINISH},  # with the network gone, it would wait for ever
     )
     logger.log_hparams(settings)
     return _Opened(
@@ -94,6 +108,8 @@ def _wandb(folder: RunFolder, settings: dict[str, Any]) -> _Opened:
 
 
 def _mlflow(folder: RunFolder, settings: dict[str, Any]) -> _Opened:
+    for name, value in _MLFLOW_DEFAULTS.items():
+        os.environ.setdefault(name, value)
     import mlflow
     from torchrl.record.loggers import MLFlowLogger
 

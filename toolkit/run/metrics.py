@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.envs.batch import Episode
-from toolkit.run.checkpoint import replacing
+from toolkit.run.checkpoint import naming, replacing
 
 Row = dict[str, float]
 
@@ -53,7 +53,7 @@ class Metrics:
 
 
 def append_row(path: Path, row: Row) -> None:
-    with open(path, "a", encoding="utf-8") as file:
+    with naming(path), open(path, "a", encoding="utf-8") as file:
         file.write(json.dumps(row) + "\n")
 
 

@@ -16,18 +16,21 @@ from toolkit.collect import Collected, Collector
 from toolkit.config.base import BaseConfig, asked_ranks, without_effect
 from toolkit.config.fields import settings_of
 from toolkit.envs import EnvSource
-from toolkit.errors import InputError, notice
+from toolkit.envs.scores import NORMALIZED
+from toolkit.errors import InputError, WorkerFailed, notice
 from toolkit.graphs.gpu import upload
 from toolkit.learn import Learner
 from toolkit.models import ActorCritic, Agent, TensorDictAgent
 from toolkit.parallel.group import Group
-from toolkit.parallel.processes import WorkerFailed
+from toolkit.parallel.isolation import go_home, process_kept, seed_globals
 from toolkit.parallel.seeds import Stream, derive_seed
+from toolkit.parallel.watchdog import watching
 from toolkit.run.checkpoint import ENV_TRANSFORMS, LEARNERS_LOSS, Checkpoint
 from toolkit.run.folder import RunFolder
 from toolkit.run.gaps import warn_of_gaps
-from toolkit.run.hardware import pick_device, require_memory, torch_threads
+from toolkit.run.hardware import pick_device, torch_threads
 from toolkit.run.keeper import Keeper
+from toolkit.run.limits import require_room
 from toolkit.run.loggers import require_logger
 from toolkit.run.signals import Signals
 from toolkit.run.state import RunState
@@ -69,10 +72,12 @@ class Run:
             raise InputError(f"{config.recipe} has one learner, so it cannot run under torchrun.")
         self.device = self._group.own_device(pick_device(config.device), config.device)
         self.env = EnvSource.from_settings(vars(config))
-        require_memory(self.env.spaces, config.envs * config.steps)
+        require_room(config, self.env.spaces, self.env.steps_as_one)
         self._state = RunState(config)
         self._signals = Signals()
-        self._collectors = ExitStack()
+        self._collector: Collector | None = None
+        self._is_collecting = self._is_fresh = False
+        self._replays = self._is_empty = True
         self._keeper: Keeper | None = None
         self._stop_at, self._has_batches = config.stop_at, False
         self._restarts_left: int = getattr(config, "worker_restarts", 0)
@@ -152,24 +157,24 @@ class Run:
             keeper = self._keeper = self._make_keeper()
             if state.counters.owed_since is not None:
                 keeper.after_batch(state.counters.owed_since, self._is_over())
-        if not self._is_over():
-            self._collectors.callback(collector.close)
-            with self._signals.interruptible():
-                collector.start(self.frames, state.positions)
+        self._collector = collector
         expects_old_episodes = self.frames > 0 and self.ranks.rank == 0
         while not self._is_over():
-            began = time.perf_counter()
             with self._signals.interruptible():
+                self._start_collector()
+                began = time.perf_counter()
                 collected = self._collect(collector)
                 shares = self.ranks.gather(collected._replace(batch=None))
             if expects_old_episodes and not all(share.restored for share in shares):
                 notice("This run's envs cannot be put back as they were, so it goes on with new episodes.")
-            expects_old_episodes = False
+            if self.env.is_exclusive and state.positions and self._is_fresh and not collected.restored:
+                self._replays = False  # it may be a robot, which should not be made to try again
+            expects_old_episodes = self._is_fresh = False
             batch, arrived = (
                 upload(collected.batch, self.device, self._config.pin_memory),
                 time.perf_counter(),
             )
-            self._in_hand = shares
+            self._in_hand, self._is_empty = shares, False
             if len(batch):
                 state.model.observe(batch, self.ranks.sum)
             state.metrics.add_episodes([episode for share in shares for episode in share.episodes])
@@ -180,6 +185,7 @@ class Run:
     def __enter__(self) -> Self:
         config = self._config
         with ExitStack() as held:
+            held.enter_context(process_kept())
             checkpoint = self._open_folder(held) if self.ranks.rank == 0 else None
             held.enter_context(torch_threads(config.threads))
             held.callback(self._group.close)
@@ -190,6 +196,8 @@ class Run:
             checkpoint = self.ranks.gather(checkpoint)[0]
             if checkpoint and self.ranks.rank > 0:
                 self._state.resume_from(checkpoint)
+            seed_globals(derive_seed(config.seed, Stream.GLOBAL, self.ranks.rank, self.frames, 0))
+            held.enter_context(watching(self._save_before_exit))
             if not self._group.is_started_by_rank_0:
                 self._signals.install()
                 held.callback(self._signals.restore)
@@ -199,7 +207,8 @@ class Run:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        with self._held, self._collectors:
+        with self._held:
+            self._held.callback(self._close_collector)  # after the save, because an env may hang in it
             if error is not None:
                 return self._abandon(error)
             try:
@@ -219,17 +228,49 @@ class Run:
             self._state.resume_from(checkpoint)
             require_fit(self.env, checkpoint)
             restore_transforms(self.env, checkpoint)
+        if self.env.normalizes_observations:
+            if not checkpoint:
+                raise InputError(NORMALIZED)
+            notice(f"warning: {NORMALIZED}")
         for sentence in without_effect(config, self, checkpoint["config"] if checkpoint else None):
             notice(f"warning: {sentence}")
         return checkpoint
 
     def _make_keeper(self) -> Keeper:
-        return Keeper(self._config, self._folder, self._state, self.env, self._signals)
+        return Keeper(
+            self._config,
+            self._folder,
+            self._state,
+            self.env,
+            self._signals,
+            self._make_room,
+            self._has_batches and self._is_over(),
+        )
 
     def _keep_what_is_tracked(self) -> None:
         """For a recipe that trains without `batches`."""
         if self._state.tracked and not self._has_batches and self.ranks.rank == 0 and not self._keeper:
             self._keeper = self._make_keeper()
+
+    def _start_collector(self) -> None:
+        if self._collector is not None and not self._is_collecting:
+            self._is_collecting = self._is_fresh = True
+            self._collector.start(self.frames, self._state.positions if self._replays else None)
+
+    def _close_collector(self) -> None:
+        if self._collector is not None and self._is_collecting:
+            self._is_collecting = False
+            self._collector.close()
+
+    def _make_room(self) -> None:
+        """An env that may be open only once is closed for an evaluation, and opened again afterwards."""
+        if self.env.is_exclusive:
+            self._close_collector()
+
+    def _save_before_exit(self, error: BaseException) -> None:
+        """Called from the watchdog's thread, when an env will not give the main one back."""
+        if self._keeper:
+            self._keeper.abandon(error, not self._in_hand, self._is_empty and self._has_batches)
 
     def _collect(self, collector: Collector) -> Collected:
         while True:
@@ -268,12 +309,12 @@ class Run:
     def _finish(self) -> None:
         if self._in_hand:  # the recipe left its loop with `break`
             self._after_batch()
-        self._collectors.close()
         self._keep_what_is_tracked()
         result = None
         if self._keeper:
             status = "solved" if self._is_solved() else "finished"
             evaluation = self._keeper.finish(status)
+            go_home()  # the path may be relative
             result = Result(self._folder.path, status, self.frames, self._state.wall_s(), evaluation)
         if result := self.ranks.gather(result)[0]:
             self.result = result
@@ -292,7 +333,9 @@ class Run:
             with suppress(FloatingPointError):  # there is no good state to save
                 self._keep_what_is_tracked()
         if self._keeper:
-            self._keeper.abandon(None if stopped else cause, state_is_whole=not self._in_hand)
+            self._keeper.abandon(
+                None if stopped else cause, not self._in_hand, self._is_empty and self._has_batches
+            )
         if stopped:
             raise self._signals.exit() from None
         if cause is not error:

@@ -1,4 +1,4 @@
-"""Stopping on SIGINT and SIGTERM at a point where the state is whole."""
+"""Stopping on SIGINT, SIGTERM and SIGHUP at a point where the state is whole."""
 
 import signal
 import threading
@@ -24,16 +24,18 @@ class Signals:
 
     def install(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {n: signal.signal(n, self._handle) for n in (signal.SIGINT, signal.SIGTERM)}
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # as under nohup
+            self._previous = {number: signal.signal(number, self._handle) for number in numbers}
 
     def restore(self) -> None:
         for number, handler in self._previous.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def ignore(self) -> None:
         """Let nothing interrupt the last save."""
         for number in self._previous:
-            signal.signal(number, signal.SIG_IGN)
+            signal.signal(number, lambda *_: None)
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -45,10 +47,14 @@ class Signals:
             yield
         finally:
             self._interruptible = False
+            for number in self._previous:  # Ray, and some simulators, put in handlers of their own
+                signal.signal(number, self._handle)
 
     def exit(self) -> BaseException:
         """What Python itself would raise or return for the signal."""
-        return KeyboardInterrupt() if self.received == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+        return (
+            KeyboardInterrupt() if self.received == signal.SIGINT else SystemExit(128 + (self.received or 0))
+        )
 
     def _handle(self, number: int, _: object) -> None:
         insists = self.received == number == signal.SIGINT

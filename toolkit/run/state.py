@@ -9,8 +9,9 @@ from torchrl.data import ReplayBuffer
 from torchrl.objectives import LossModule
 
 from toolkit.collect.positions import Positions
-from toolkit.config.base import BaseConfig, stored_settings
+from toolkit.config.base import BaseConfig, stored_settings, with_older_defaults
 from toolkit.config.fields import flag, settings_of
+from toolkit.config.files import is_same
 from toolkit.errors import InputError
 from toolkit.models import Agent
 from toolkit.run.checkpoint import Checkpoint, as_numpy, require_finite, storable
@@ -35,7 +36,7 @@ class RunState:
         self._clock_zero = time.perf_counter()
         self.metrics = Metrics()
         self.positions: Positions = {}
-        self.is_resumed = False
+        self.is_resumed = self.has_new_settings = False
         self.settings = stored_settings(config)
         self.counters = Counters()
         self.tracked: dict[str, Any] = {}
@@ -47,9 +48,10 @@ class RunState:
                 f"This run was made by {checkpoint['recipe']}, not {self._config.recipe}. "
                 "Resume it with that."
             )
+        stored = with_older_defaults(type(self._config), checkpoint["config"])
         for name, setting in settings_of(type(self._config)).items():
-            before = checkpoint["config"].get(name, self.settings.get(name))
-            if not setting.changeable and before != self.settings[name]:
+            before = stored.get(name, self.settings.get(name))
+            if not setting.changeable and not is_same(before, self.settings[name]):
                 raise InputError(
                     f"This run has {flag(name)} {before}, which cannot change to {self.settings[name]} on "
                     "resume. Leave it out, or start a new run in another --out."
@@ -60,6 +62,7 @@ class RunState:
         self._clock_zero -= self.counters.wall_s
         self.positions, self.is_resumed = as_numpy(checkpoint["positions"]), True
         self._stored = checkpoint
+        self.has_new_settings = not all(is_same(stored.get(k, v), v) for k, v in self.settings.items())
 
     def wall_s(self) -> float:
         return time.perf_counter() - self._clock_zero

@@ -13,6 +13,7 @@ from toolkit.errors import InputError
 from toolkit.models import Agent, Policy
 from toolkit.models.deployed import Normalizers
 from toolkit.models.kinds import rebuilt_agent, unread_keys
+from toolkit.parallel.isolation import process_kept
 from toolkit.run.checkpoint import ENV_TRANSFORMS, Checkpoint
 from toolkit.run.evaluation import play_episodes
 from toolkit.run.folder import open_checkpoint
@@ -68,7 +69,7 @@ def evaluate(
     Returns `episodes`, `return_mean`, `return_std`, `length_mean`, `returns`, and the mean of each number in
     the episodes' last `info`.
     """
-    episodes = Setting("episodes", int, None, least=1).check(episodes)
+    episodes = Setting("episodes", int, None, least=1, most=1_000_000).check(episodes)
     changes: dict[str, Any] = {
         "env": env,
         "env_kwargs": env_kwargs,
@@ -78,8 +79,8 @@ def evaluate(
     changes |= {"reset_kwargs": reset_kwargs, "scenes": scenes, "targets": targets}
     changes |= {"wrappers": wrappers, "network": network, "encoder": encoder}
     model, source, settings = open_to_play(open_checkpoint(run, checkpoint), changes, device, trust_code)
-    with torch_threads(settings["threads"]):
-        return play_episodes(model, source, episodes, settings["seed"], sample)
+    with process_kept(), torch_threads(settings["threads"]):
+        return play_episodes(model, source, episodes, settings["seed"], sample, None, settings["env_timeout"])
 
 
 def open_to_play(

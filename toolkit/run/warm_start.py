@@ -4,14 +4,23 @@ from collections import defaultdict
 
 from torch import Tensor
 
+from toolkit.config.fields import flag
 from toolkit.errors import InputError, notice
-from toolkit.models import Agent
+from toolkit.models import ActorCritic, Agent
 from toolkit.run.folder import open_checkpoint
 
 
 def warm_start(model: Agent, run: str, report: bool) -> None:
     """Copy each layer of `run`'s network whose name and shapes match, and say which did and did not."""
-    theirs = open_checkpoint(run)["model_state_dict"]
+    checkpoint = open_checkpoint(run)
+    theirs = checkpoint["model_state_dict"]
+    if report and isinstance(model, ActorCritic) and "architecture" in checkpoint["model"]:
+        has_scaled_images = any(getattr(part, "span", None) is not None for part in model.modules())
+        for name, is_used in (("scale_actions", model.scales_actions), ("scale_images", has_scaled_images)):
+            if is_used and not checkpoint["model"]["architecture"].get(name):
+                notice(
+                    f"warning: {run} was trained with {flag('no_' + name)}. Add that to start as it ended."
+                )
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in model.state_dict().items():
         layers[name.rpartition(".")[0] or name][name] = tensor

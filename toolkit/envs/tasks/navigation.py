@@ -11,11 +11,14 @@ from typing import IO, Any
 import gymnasium
 import numpy as np
 
+from toolkit.config.files import user_path
 from toolkit.envs.tasks.navigation_on_device import NavigationOnDevice
 from toolkit.envs.tasks.paths_picture import draw_paths, draw_progress
 from toolkit.envs.tasks.rooms import default_scenes
 from toolkit.envs.tasks.scenes import COLLISION_REWARD, GOAL_REWARD, HISTORY, STEP_REWARD, Scene, load_scene
 from toolkit.errors import InputError, suggest
+
+_TARGETS = re.compile(r"([^:,;]+?)\s*:\s*(-?\d+(?:,\s*-?\d+)*)[,;]?")
 
 
 class Navigation(gymnasium.Env):
@@ -34,8 +37,8 @@ class Navigation(gymnasium.Env):
         render_mode: str | None = None,
     ) -> None:
         self.render_mode = render_mode
-        folder = default_scenes() if scenes is None else Path(scenes)
-        files = {file.stem: file for file in sorted(folder.glob("[!.]*.h5"))}
+        folder = default_scenes() if scenes is None else user_path(scenes)
+        files = {file.stem: file for file in sorted(folder.glob("[!.]*.[hH]5"))}
         if not files:
             raise InputError(
                 f"{folder} holds no .h5 scenes. Check --scenes, or make some with `toolkit scenes`."
@@ -126,16 +129,30 @@ class Navigation(gymnasium.Env):
 
 def _pairs(files: dict[str, Path], targets: Sequence[str], per_scene: int) -> list[tuple[Scene, int]]:
     pairs = []
-    for entry in targets:
-        if not (match := re.fullmatch(r"(.+):(-?\d+(?:,\s*-?\d+)*),?", entry)):
+    # One entry may have come as several words, or several entries as one.
+    joined = re.sub(r"(?<=\d)[,;\s]+(?=-?\d+(?![^,;\s]))", ",", " ".join(targets))
+    words = (
+        targets
+        if all(_TARGETS.fullmatch(entry) for entry in targets)
+        else re.split(r"(?<=\d)[,;]*\s+|(?<=\d)[,;]+(?=\D)", joined.strip())
+    )
+    for entry in filter(None, words):
+        if not (match := _TARGETS.fullmatch(entry)):
             raise InputError(f"--targets takes entries like bathroom_02:26,37, not {entry!r}.")
-        if match[1] not in files:
+        name = (
+            match[1]
+            if match[1] in files
+            else {own.lower(): own for own in files}.get(match[1].lower().removesuffix(".h5"))
+        )
+        if name is None:
             folder = next(iter(files.values())).parent
             raise InputError(f"There is no {folder / match[1]}.h5.{suggest(match[1], files)} Check --scenes.")
-        pairs += [(load_scene(files[match[1]]), int(target)) for target in match[2].split(",")]
+        pairs += [(load_scene(files[name]), int(target)) for target in match[2].split(",")]
     if not targets:
-        if not isinstance(per_scene, int) or per_scene < 1:
-            raise InputError(f"targets_per_scene must be a whole number above 0, not {per_scene!r}.")
+        if not isinstance(per_scene, int) or not 0 < per_scene <= 100_000:
+            raise InputError(
+                f"targets_per_scene must be a whole number from 1 to 100,000, not {per_scene!r}."
+            )
         for scene in map(load_scene, files.values()):
             reachable = np.flatnonzero((scene.distance > 0).any(0))
             if not len(reachable):

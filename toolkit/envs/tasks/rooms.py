@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from toolkit.config.cache import cache_folder
+from toolkit.config.fields import Setting
+from toolkit.config.files import user_path
 from toolkit.envs.tasks.scenes import open_hdf5
 from toolkit.errors import InputError
 
@@ -22,6 +24,9 @@ def generate_scenes(
     out: str | Path, count: int = 2, size: int = 6, features: int = 128, seed: int = 0
 ) -> list[Path]:
     """Write `count` rooms of `size` x `size` cells as `out/room_01.h5` and so on."""
+    for name, value, most in (("count", count, 1_000), ("size", size, 100), ("features", features, 65_536)):
+        Setting(name, int, None, most=most).check(value)
+    out = user_path(out)
     paths = [Path(out) / f"room_{number:02d}.h5" for number in range(1, count + 1)]
     if taken := [path for path in paths if path.exists()]:
         raise InputError(f"{taken[0]} exists already. Choose another --out.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from toolkit.config.files import user_path
 from toolkit.errors import InputError, suggest
 from toolkit.experiments.comparing.estimates import Estimate, chance_of_beating, curve, interquartile_mean
 from toolkit.experiments.comparing.figures import Line, draw_comparison
@@ -64,7 +65,7 @@ def compare(
         )
     comparison = Comparison(described, _pairs(described), warnings)
     if out is not None:
-        _write(comparison, groups, Path(out), metric)
+        _write(comparison, groups, user_path(out), metric)
     return comparison
 
 
@@ -147,7 +148,7 @@ def _write(comparison: Comparison, groups: dict[str, list[StoredRun]], out: Path
         "curves": [["group", "axis", "x", *Estimate._fields, "runs"]]
         + [[line.label, line.axis, p.x, *p.estimate, p.runs] for line in lines for p in line.points],
     }
-    files = {f"{name}.csv": as_csv(table).encode() for name, table in tables.items()}
+    files = {f"{name}.csv": as_csv(table).encode(errors="backslashreplace") for name, table in tables.items()}
     pictures = draw_comparison(lines, metric)
     files |= {f"curves.{kind}": pictures[kind] for kind in ("png", "pdf")}
     listed = [
@@ -157,7 +158,7 @@ def _write(comparison: Comparison, groups: dict[str, list[StoredRun]], out: Path
     listed[0] = ["Group", "Run", "Seed", "Status", "Score", "Frames", "Seconds"]
     files["report.html"] = report_page(
         _tables(comparison), pictures["svg"], listed, comparison.warnings
-    ).encode()
+    ).encode(errors="backslashreplace")
     for name, content in files.items():
         with draft_of(out / name) as draft:
             draft.write_bytes(content)

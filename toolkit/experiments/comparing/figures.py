@@ -13,6 +13,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from toolkit.experiments.comparing.estimates import Point
 from toolkit.experiments.tables import printable
+from toolkit.run.fonts import one_notice_for_missing_letters
 
 # Okabe and Ito's colours, which stay apart under colour blindness. Markers keep them apart in grey.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
@@ -46,7 +47,7 @@ def draw_comparison(lines: Sequence[Line], metric: str) -> dict[str, bytes]:
     labels = {env: list(dict.fromkeys(line.label for line in lines if line.env == env)) for env in envs}
     legends = {env: _legend([label.removeprefix(f"{env}, ") for label in labels[env]]) for env in envs}
     heights = [2.7 + 0.18 * text_lines for _, _, text_lines in legends.values()]
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(_STYLE), one_notice_for_missing_letters():
         figure = Figure(figsize=(7, sum(heights)), layout="constrained")
         rows = figure.subfigures(len(envs), squeeze=False, height_ratios=heights)[:, 0]
         for env, row in zip(envs, rows, strict=True):

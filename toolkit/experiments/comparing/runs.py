@@ -11,8 +11,9 @@ from typing import Any
 
 from toolkit.collect import CollectorConfig
 from toolkit.config import RunConfig
+from toolkit.config.base import with_older_defaults
 from toolkit.config.fields import settings_of
-from toolkit.config.files import from_stored, read_toml, to_stored
+from toolkit.config.files import from_stored, read_toml, to_stored, user_path
 from toolkit.errors import InputError
 from toolkit.run.folder import RunFolder
 from toolkit.run.metrics import Row, read_rows
@@ -43,7 +44,7 @@ class StoredRun:
 
 def find_runs(paths: Sequence[str | Path], warnings: list[str]) -> list[StoredRun]:
     folders: dict[Path, RunFolder] = {}
-    for path in paths:
+    for path in map(user_path, paths):
         if not os.path.isdir(path):
             raise InputError(f"{path} is not a folder. Name run folders, or folders that hold them.")
         if not (found := list(_run_folders(Path(path), warnings))):
@@ -95,7 +96,13 @@ def _split(runs: list[StoredRun], ignored: set[str]) -> dict[tuple[str, ...], li
 
 
 def shown(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
+    return (
+        value
+        if isinstance(value, str)
+        else json.dumps(
+            to_stored(value) if isinstance(value, dict) else value, separators=(",", ":"), default=str
+        )
+    )
 
 
 def _order(value: Any) -> tuple[float, str]:
@@ -111,11 +118,15 @@ def _flat(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _run_folders(path: Path, warnings: list[str]) -> Iterator[RunFolder]:
     seen = set()
-    for parent, children, files in os.walk(path, followlinks=True):
+
+    def note(error: OSError) -> None:
+        warnings.append(f"{error.filename} is skipped: {error.strerror}.")
+
+    for parent, children, files in os.walk(path, onerror=note, followlinks=True):
         folder, real = RunFolder(parent), os.path.realpath(parent)
         if real in seen:  # links may form a loop
             children.clear()
-        elif folder.metrics.exists() or folder.summary.exists() or folder.checkpoints():
+        elif {"metrics.jsonl", "summary.json", "best.pt"} & {*files, *children} or folder.checkpoints():
             children.clear()
             yield folder
         elif "search.json" in files and "search" in children:
@@ -130,6 +141,7 @@ def _run_folders(path: Path, warnings: list[str]) -> Iterator[RunFolder]:
 def _read(folder: RunFolder) -> StoredRun:
     # A run from before a setting existed ran with its default.
     defaults = from_stored(to_stored({s.name: s.default for s in settings_of(RunConfig).values()}))
+    defaults |= with_older_defaults(RunConfig, {})
     stored = read_toml(folder.config)
     if not {"env", "seed"} <= stored.keys() or not isinstance(stored["seed"], int):
         raise InputError("its config.toml is not a run's.")

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import itertools
+import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -14,7 +15,7 @@ from typing import Any
 
 from toolkit.config.base import BaseConfig
 from toolkit.config.fields import Setting, check_all
-from toolkit.config.files import layered, to_stored
+from toolkit.config.files import layered, to_stored, user_path
 from toolkit.config.user_code import import_module
 from toolkit.errors import InputError, notice, require_extra
 from toolkit.experiments.comparing.runs import shown
@@ -24,6 +25,7 @@ from toolkit.experiments.tables import aligned
 from toolkit.parallel import forkserver
 from toolkit.run.folder import RunFolder
 
+_MOST_RUNS = 100_000
 _SET_BY_THE_SWEEP = {"seed": "Use --seeds.", "resume": "It always resumes.", "out": "It names the runs."}
 
 
@@ -76,25 +78,32 @@ def sweep(
         **settings: The recipe's other settings, the same for every run.
     """
     forkserver.start()
+    if (
+        count := math.prod(len(x) for x in [seeds, *(grid or {}).values()] if isinstance(x, Sequence))
+    ) > _MOST_RUNS:
+        raise InputError(
+            f"The sweep has {count:,} runs, and {_MOST_RUNS:,} is the most. Give fewer seeds or values."
+        )
     seeds = Setting("seeds", tuple[int, ...], (), least=0).check(
         list(seeds) if isinstance(seeds, range) else seeds
     )
-    jobs = Setting("jobs", int | None, None, least=1).check(jobs)
+    jobs = Setting("jobs", int | None, None, least=1, most=1_024).check(jobs)
     if not seeds or len(set(seeds)) < len(seeds):
         raise InputError("--seeds takes one or more seeds, each once.")
     if grid and search:
         raise InputError("Give --grid or --search, not both. A search takes lists of values too.")
+    grid, search = ({_lowered(k): v for k, v in table.items()} if table else None for table in (grid, search))
     plan, best, path = (
         _Plan(open_recipe(recipe), config, settings, [*(grid or search or ())]),
         None,
-        Path(out),
+        user_path(out),
     )
     with ExitStack() as held:
         if search:
             require_extra("--search", "search", "optuna")
             from toolkit.experiments.sweeping.search import Search
 
-            count = Setting("trials", int, 0, least=1).check(trials)
+            count = Setting("trials", int, 0, least=1, most=_MOST_RUNS).check(trials)
             searching = Search(search, plan.trial, path, seeds)
             _claim(path, held)
             name, best = searching.run(count, jobs)
@@ -117,6 +126,11 @@ def sweep(
         for run, (_, point) in zip(runs, chosen, strict=True)
     ]
     return Sweep(path, sorted(described, key=lambda run: str(run["path"].parent)), best)
+
+
+def _lowered(key: str) -> str:
+    name, dot, inner = key.partition(".")
+    return name.lower() + dot + inner
 
 
 def open_recipe(recipe: str | ModuleType) -> Any:
@@ -182,4 +196,4 @@ def _claim(path: Path, held: ExitStack) -> None:
     if folder.holds_run():
         raise InputError(f"{path} holds a single run. Give the sweep a folder of its own with --out.")
     held.callback(folder.release)
-    folder.claim(resume=True)
+    folder.lock()

@@ -8,14 +8,14 @@ from typing import Any
 
 import optuna
 
-from toolkit.config.fields import parse_literal
 from toolkit.config.files import to_stored
-from toolkit.errors import InputError
+from toolkit.config.literals import parse_literal
+from toolkit.errors import InputError, notice
 from toolkit.experiments.sweeping.pool import placements, run_trials
 from toolkit.experiments.sweeping.trial import Trial
 from toolkit.run.checkpoint import replacing
 
-_FIRST_SEED, _STAGES = 1_000_000, 10
+_FIRST_SEED, _STAGES, _ROUNDS = 1_000_000, 10, 4
 _STATES = {"finished": "COMPLETE", "pruned": "PRUNED", "failed": "FAIL"}
 
 
@@ -52,10 +52,15 @@ class Search:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._study = optuna.create_study(
             direction="maximize",
-            sampler=optuna.samplers.TPESampler(seed=len(self._records), n_startup_trials=5),
+            sampler=optuna.samplers.TPESampler(
+                seed=len(self._records), n_startup_trials=5, constant_liar=True
+            ),
             pruner=optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=3),
         )
-        slots = placements(self._examples, jobs, count)
+        # TPE draws at random until five trials have ended, and pruning waits for three.
+        slots = placements(self._examples, jobs, count if jobs else max(2, count // _ROUNDS))
+        if len(slots) > max(5, count // 2):
+            notice(f"warning: with {len(slots)} trials at once, most are drawn at random. Lower --jobs.")
         run_trials(self._trials(count), slots, count, count * self._examples[0].frames, self._watch)
         finished = [record for record in self._records if record["status"] == "finished"]
         if not finished:

@@ -14,9 +14,9 @@ from typing import Any
 
 import cloudpickle
 
-from toolkit.config.base import BaseConfig, stored_settings
+from toolkit.config.base import BaseConfig, stored_settings, with_older_defaults
 from toolkit.config.fields import flag, settings_of
-from toolkit.config.files import read_toml, to_stored
+from toolkit.config.files import exactly, is_same, read_toml, to_stored
 from toolkit.errors import InputError, exit_status, notice
 from toolkit.experiments.comparing.runs import handling_of
 from toolkit.parallel import forkserver
@@ -34,6 +34,7 @@ class Trial:
         self.score: float | None = None
         self.error, self.is_bad_input = "", False
         self._read_to = self._identity = 0
+        self._kept: dict[str, Any] = {}
         self._require_same_settings()
         self.status = "finished" if self._has_finished() else "waiting"
         self._read_new_rows()
@@ -45,7 +46,7 @@ class Trial:
     def start(self, placement: dict[str, Any]) -> None:
         """`placement` is the settings that fit it to its share of the machine."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        settings = vars(self.config) | placement | {"out": str(self.path), "resume": True}
+        settings = vars(self.config) | self._kept | placement | {"out": str(self.path), "resume": True}
         job = cloudpickle.dumps((self._train, type(self.config), settings))
         self.process = forkserver.CONTEXT.Process(target=_train, args=(job, self._log, dict(os.environ)))
         with forkserver.launching():
@@ -91,7 +92,7 @@ class Trial:
 
     def _require_same_settings(self) -> None:
         try:
-            stored = to_stored(read_toml(self._folder.config))
+            stored = exactly(with_older_defaults(type(self.config), read_toml(self._folder.config)))
             summary = json.loads(self._folder.summary.read_bytes())
             recipe, spent = summary["recipe"], summary["frames"]
         except (OSError, ValueError, KeyError, TypeError):
@@ -103,8 +104,14 @@ class Trial:
         for name, wanted in stored_settings(self.config).items():
             before = stored.get(name, to_stored(declared[name].default))
             rebudgets = name == "frames" and wanted != before and wanted >= min(before, spent)
+            if (
+                declared[name].before is not None
+                and declared[name].before == before
+                and wanted == declared[name].default
+            ):
+                self._kept[name] = wanted = before  # the run is older than the setting
             matters = declared[name].role == "learning" and name not in handling_of(stored)
-            if before != wanted and matters and not rebudgets:
+            if matters and not (rebudgets or is_same(before, wanted)):
                 raise InputError(f"{self.path} was run with {flag(name)} {before}, not {wanted}. {advice}")
             if rebudgets and any(key.endswith("_schedule") and stored[key] == "linear" for key in stored):
                 notice(f"warning: other --frames move the schedule of {self.path} in mid-run.")

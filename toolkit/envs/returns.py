@@ -1,0 +1,121 @@
+"""What an env may return. Everything past here sees Gymnasium's forms, in NumPy."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+
+from toolkit.envs.generators import Generators
+from toolkit.envs.scores import TASK_REWARD
+from toolkit.errors import InputError
+
+_OLD_NAMES = {"final_observation": "final_obs", "_final_observation": "_final_obs"}
+
+
+def as_numpy(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.numpy(force=True)
+    if isinstance(value, Mapping):
+        return {key: as_numpy(item) for key, item in value.items()}
+    return tuple(map(as_numpy, value)) if type(value) is tuple else value
+
+
+def takes(function: Callable[..., Any], keyword: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return keyword in parameters or any(own.kind is own.VAR_KEYWORD for own in parameters.values())
+
+
+def after_reset(result: Any) -> tuple[Any, dict]:
+    """Old Gym returns no `info`."""
+    has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+    return as_numpy(result) if has_info else (as_numpy(result), {})
+
+
+def after_step(result: Any) -> tuple[Any, float, bool, bool, dict]:
+    if not isinstance(result, tuple | list) or len(result) not in (4, 5):
+        found = f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
+        raise InputError(f"step() returned {found}. Return observation, reward, terminated, truncated, info.")
+    observation, reward, *ends, message = result
+    info = as_numpy(message) if isinstance(message, Mapping) else {"message": message}
+    if len(ends) == 1:  # old Gym marks a time limit in `info`
+        is_cut = bool(info.pop("TimeLimit.truncated", False))
+        ends = [ends[0] and not is_cut, is_cut]
+    if type(reward) is not float:
+        if (array := np.asarray(as_numpy(reward))).size != 1 or array.dtype.kind not in "biuf":
+            raise InputError(f"step() returned the reward {reward!r}, which must be one number.")
+        reward = float(array.item())
+    if type(observation) is not np.ndarray:
+        observation = as_numpy(observation)
+    return observation, reward, bool(ends[0]), bool(ends[1]), info
+
+
+class Conforming(gymnasium.Wrapper):
+    """A user's Gymnasium env, which may return tensors, or keep to parts of the old API."""
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        more = {} if options is None else {"options": options}
+        return after_reset(self.env.reset(seed=seed, **more))
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        return after_step(self.env.step(action))
+
+
+class ConformingVector(VectorWrapper):
+    """A vector env whose results are arrays of the usual types, with any final observation in `final_obs`."""
+
+    def __init__(self, make: Callable[[], VectorEnv], seed: int | None, clips_rewards: bool) -> None:
+        self._call = (
+            Generators(seed).call if seed is not None else lambda function, *a, **k: function(*a, **k)
+        )
+        if not isinstance(env := self._call(make), VectorEnv):
+            raise InputError(
+                f"A callable that takes num_envs must return a vector env, not a {type(env).__name__}."
+            )
+        super().__init__(env)
+        self._clips_rewards, self._ended = clips_rewards, np.zeros(env.num_envs, bool)
+        self._is_mode_declared = "autoreset_mode" in env.metadata
+        self.mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+
+    def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Any, dict]:
+        self._ended[:] = False
+        given = {"seed": seed} if options is None else {"options": options}
+        return after_reset(self._call(self.env.reset, **given))
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
+        if len(result := self._call(self.env.step, actions)) != 5:
+            raise InputError(
+                "A vector env's step() must return observations, rewards, terminated, truncated, info."
+            )
+        observations, rewards, terminated, truncated, infos = as_numpy(tuple(result))
+        rewards = self._column(rewards, "rewards", None)
+        terminated, truncated = (self._column(flags, "done flags", bool) for flags in (terminated, truncated))
+        if not isinstance(infos, Mapping):
+            raise InputError("A vector env's info must be one dict of arrays, and not a list of dicts.")
+        infos = {_OLD_NAMES.get(key, key): value for key, value in infos.items()}
+        self._require_mode(rewards, terminated | truncated, infos)
+        if self._clips_rewards:
+            rewards, infos[TASK_REWARD] = rewards.clip(-1, 1), rewards
+        return observations, rewards, terminated, truncated, infos
+
+    def _column(self, values: Any, name: str, dtype: Any) -> np.ndarray:
+        if (array := np.asarray(values, dtype)).size != self.num_envs:
+            raise InputError(f"The vector env's {name} have shape {array.shape}, for {self.num_envs} envs.")
+        return array.reshape(-1)
+
+    def _require_mode(self, rewards: np.ndarray, ended: np.ndarray, infos: Mapping[str, Any]) -> None:
+        fix = (
+            "If it resets in the step that ends an episode, set metadata['autoreset_mode'] to SAME_STEP, and "
+            "put the episode's last observations in info['final_obs']."
+        )
+        if self.mode is AutoresetMode.SAME_STEP and ended.any() and "final_obs" not in infos:
+            raise InputError(f"The vector env ended an episode with no final_obs. {fix}")
+        if not self._is_mode_declared:
+            if "final_obs" in infos or (rewards[self._ended] != 0).any() or ended[self._ended].any():
+                raise InputError(
+                    f"The vector env names no autoreset mode, and does not act as the default. {fix}"
+                )
+            self._ended = ended

@@ -1,0 +1,68 @@
+"""Refusing a run that cannot fit, before anything is allocated and the system kills it for that."""
+
+import itertools
+import math
+
+import psutil
+
+from toolkit.config.base import BaseConfig, asked_ranks
+from toolkit.errors import InputError
+from toolkit.spaces import Spaces, choice_counts
+
+MOST_WEIGHTS = 1_000_000_000
+# A batch holds each observation twice, and is copied for the workers, the buffer and the epoch.
+_COPIES_OF_A_BATCH = 4
+_BYTES_A_WEIGHT = 32  # with its gradient, the optimiser's averages, and a checkpoint's copies
+_BYTES_A_PROCESS, _BYTES_AN_ENV = 50 << 20, 4 << 10
+
+
+def require_room(config: BaseConfig, spaces: Spaces, steps_as_one: bool = False) -> None:
+    frames, weights = config.envs * config.steps, _weights(config, spaces)
+    if weights > MOST_WEIGHTS:
+        raise InputError(
+            f"The network would have about {weights:,} weights, and {MOST_WEIGHTS:,} is the most. Lower "
+            "--hidden, --head-hidden, --core-size or --core-layers, or the size of the observation."
+        )
+    processes = (asked_ranks(config) or 1) * (1 + (getattr(config, "workers", None) or 0))
+    minibatch = getattr(config, "minibatch", 0) if hasattr(config, "replay_size") else 0
+    needs = {
+        f"Batches of {frames:,} frames": (
+            _COPIES_OF_A_BATCH * frames * spaces.frame_bytes,
+            "--envs or --steps",
+        ),
+        f"Minibatches of {minibatch:,} frames": (
+            minibatch * (spaces.frame_bytes + 16 * _widths(config)),
+            "--minibatch",
+        ),
+        f"{weights:,} weights": (_BYTES_A_WEIGHT * weights, "--hidden or --core-size"),
+        f"{config.envs:,} envs": (0 if steps_as_one else _BYTES_AN_ENV * config.envs, "--envs"),
+        f"{processes:,} processes": (_BYTES_A_PROCESS * processes, "--workers or --ranks"),
+    }
+    total = psutil.virtual_memory().total
+    for what, (needed, flags) in needs.items():
+        if needed > total:
+            raise InputError(
+                f"{what} need about {needed / 2**30:,.1f} GiB, and this machine has "
+                f"{total / 2**30:,.1f} GiB. Lower {flags}."
+            )
+
+
+def _hidden(config: BaseConfig) -> list[int]:
+    widths = getattr(config, "hidden", ())
+    return list(widths) if isinstance(widths, tuple | list) else []
+
+
+def _widths(config: BaseConfig) -> int:
+    return sum(_hidden(config))
+
+
+def _weights(config: BaseConfig, spaces: Spaces) -> int:
+    """Of one tower, roughly. Convolutions leave about an eighth of an image."""
+    sizes = {"vector": lambda leaf: math.prod(leaf.shape), "image": lambda leaf: math.prod(leaf.shape) // 8}
+    inputs = sum(sizes.get(x.kind, lambda leaf: sum(choice_counts(leaf.space)))(x) for x in spaces.leaves)
+    is_own = getattr(config, "network", "towers") not in ("towers", "siamese")
+    first = [] if getattr(config, "encoder", None) else [inputs]
+    core = [vars(config)["core_size"]] if getattr(config, "core", "mlp") in ("gru", "lstm") else []
+    widths = [*first, *_hidden(config), *core, *getattr(config, "head_hidden", ()), spaces.output_width]
+    gates = sum(8 * size**2 * vars(config)["core_layers"] for size in core)
+    return 0 if is_own else gates + sum(a * b for a, b in itertools.pairwise(widths))
