@@ -3,6 +3,7 @@ import torch
 from hypothesis import settings
 
 from toolkit.cli import main
+from toolkit.run.curves import draw_curves
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -19,6 +20,19 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_curves():
+    """Drawing takes longer than most of the runs here. A test that needs it asks for `curves`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("toolkit.run.keeper.draw_curves", lambda *_: None)
+        yield
+
+
+@pytest.fixture
+def curves(monkeypatch):
+    monkeypatch.setattr("toolkit.run.keeper.draw_curves", draw_curves)
 
 
 @pytest.fixture

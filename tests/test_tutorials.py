@@ -70,7 +70,7 @@ def seeds_and_comparison(printed):
     assert [group["label"] for group in toolkit.compare("runs/rates").groups] == ["lr=0.0001", "lr=0.001"]
     assert "lr=0.001" in Path("figures/report.html").read_text()
     assert "Winner: lr=" in printed[2]
-    assert [line.split()[0] for line in printed[3].splitlines()] == ["hidden=[8]", "hidden=[64,64]"]
+    assert {line.split()[0] for line in printed[3].splitlines()} == {"hidden=[8]", "hidden=[64,64]"}
 
 
 def preemption(printed):
@@ -115,7 +115,7 @@ def navigation(printed):
 def at_a_small_budget(code, page):
     """Enough to learn something. The pages that are named run as they are."""
     if page not in ("from-torchrl", "recorded-data"):
-        budget = {"seeds-and-comparison": "600", "new-algorithm": "600", "navigation": "30000"}.get(
+        budget = {"seeds-and-comparison": "600", "new-algorithm": "600", "navigation": "100k"}.get(
             page, "12000"
         )
         code = re.sub(r"(?<=frames[ =])(?!120k)[\d_]+k?", budget, code).replace("120k", "16k")

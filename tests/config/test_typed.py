@@ -154,7 +154,7 @@ def test_a_space_past_its_limit_is_refused(name):
         ppo.train(small_config(env=Huge))
 
 
-def test_compare_names_what_it_cannot_read_and_draws_any_name(cli, tmp_path):
+def test_compare_names_what_it_cannot_read_and_draws_any_name(cli, tmp_path, curves):
     latin, japanese = os.fsdecode(b"caf\xe9"), "迷路"
     for seed, name in enumerate([latin, "b", "broken"]):
         ppo.train(

@@ -120,8 +120,9 @@ EXPECTED = [[[n + 0.5, n] for n in range(20)], [[1.25, -n] for n in range(20)]]
         text(rows=[[str(n - 1) * bool(n), *row] for n, row in enumerate(CLEAN)]),
         text().replace("2024-01-", "1/Jan/20"),
         text().replace("2024-01-", "Jan "),
+        text().replace("2024-01-", "453"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_csv_as_people_save_it(tmp_path, content):
     assert read(tmp_path, content) == EXPECTED
@@ -149,13 +150,33 @@ def test_parquet_and_columns_by_name(tmp_path):
         (text().replace("size", "PRICE"), {}, "two columns named 'price'"),
         (text().replace("reward_", "pay_"), {}, "reward_columns"),
         (text(), {"reward_columns": "size"}, "nothing to learn"),
+        (text() + "Total,1,2,3,4\n", {}, "line 22: 'Total' sums up other rows"),
+        (
+            text(rows=[CLEAN[0], ["-", "USD", "-", "-", "-"], *CLEAN[1:]]),
+            {},
+            "line 2: the column 'Price' holds 'USD'",
+        ),
         ("", {}, "no rows of numbers"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_csv_that_cannot_be_read_for_sure_is_refused_with_the_cause(tmp_path, content, options, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, content, **options)
+
+
+def test_a_folders_columns_are_matched_by_name_or_refused(tmp_path):
+    (tmp_path / "a.csv").write_text(text())
+    (tmp_path / "b.csv").write_text(text(rows=[row[::-1] for row in CLEAN]))
+    with pytest.raises(InputError, match="another order"):
+        read(tmp_path, None, "")
+    names = {
+        "data": tmp_path,
+        "window": 2,
+        "feature_columns": "price,size",
+        "reward_columns": "reward_0,reward_1",
+    }
+    assert [part.tolist() for part in EnvSource(SERIES, names).make().unwrapped._recordings[1]] == EXPECTED
 
 
 def test_a_folders_files_are_read_or_named(tmp_path, capsys):

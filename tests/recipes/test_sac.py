@@ -101,7 +101,7 @@ def test_other_actions_are_refused_before_training(tmp_path, env):
 
 
 @pytest.mark.parametrize("suffix", ["pt2", "onnx"])
-def test_its_run_opens_and_exports_with_no_code_named(cli, tmp_path, suffix):
+def test_its_run_opens_and_exports_with_no_code_named(cli, tmp_path, suffix, curves):
     sac.train(sac.Config(frames=64, out=tmp_path / "run", **SMALL))
     assert cli("resume run --frames 96")[0] == cli("eval run --sample --episodes 1")[0] == 0
     status, output, errors = cli(f"export run --to policy.{suffix}")

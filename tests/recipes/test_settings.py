@@ -3,6 +3,7 @@
 import functools
 import importlib
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,6 @@ from tests.helpers import last_checkpoint, rows, summary
 from tests.tiny_envs import Counter
 from toolkit.cli.recipes import recipe_sources
 from toolkit.config.fields import flag, settings_of
-from toolkit.run import keeper
 
 TINY = {"preset": "none", "env": "Pendulum-v1", "max_episode_steps": 6, "frames": 48, "envs": 2, "lr": 0.05}
 TINY |= {"hidden": (4,), "eval_episodes": 1, "device": "cpu", "log_every": 0}
@@ -189,9 +189,7 @@ def train(tmp_path_factory):
             module.train(module.Config(**known, out=out))
         return out
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(keeper, "draw_curves", lambda *_: None)  # it takes longer than these runs
-        yield run
+    return run
 
 
 def trained_weights(folder):
@@ -204,9 +202,23 @@ def test_the_runs_that_are_compared_repeat(train, recipe):
     assert trained_weights(train(recipe, {})) == trained_weights(train(recipe, {"seed": 1}))
 
 
+def check_at_a_pause(train, name, value):
+    def resumed(settings):
+        first = train("a3c", settings | {"eval_every": 1})
+        a3c = recipe_module("a3c")
+        out = shutil.copytree(first, first.with_name(f"{first.name}-{name}"))
+        a3c.train(a3c.Config(out=out, resume=True, frames=96))
+        return trained_weights(out)
+
+    assert resumed({name: value}) != resumed({})
+
+
 @pytest.mark.parametrize(("recipe", "name"), cases(LEARNING))
 def test_a_setting_changes_what_is_learnt(train, recipe, name):
     value, others = LEARNING[name]
+    if recipe == "a3c" and name in ("stop_at", "normalize", "normalize_rewards"):
+        # These act only when the workers pause, which they do when the first part of a resumed run ends.
+        return check_at_a_pause(train, name, value)
     assert trained_weights(train(recipe, others | {name: value})) != trained_weights(train(recipe, others))
 
 

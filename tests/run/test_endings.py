@@ -192,6 +192,12 @@ def test_each_env_is_closed_once(tmp_path, collector):
     assert sum(opened.values()) >= 1 + 4 + 2
 
 
+def test_what_a_collector_threads_env_prints_is_no_result(tmp_path, capsys):
+    threaded_ac.train(threaded_ac.Config(env=Awkward, env_kwargs={"does": "print"}, frames=600, out=tmp_path))
+    output, errors = capsys.readouterr()
+    assert (output, "from Python" in errors) == ("", True)
+
+
 @slow
 def test_standard_output_holds_the_result_alone(tmp_path):
     trained = command(f"train {AWKWARD} --frames 64 --env-kwargs does=print at=reset --out", tmp_path)

@@ -43,7 +43,7 @@ def at_update(monkeypatch, number, action):
     monkeypatch.setattr(Learner, "step", patched)
 
 
-def test_the_folder_holds_what_the_docs_say(tmp_path):
+def test_the_folder_holds_what_the_docs_say(tmp_path, curves):
     result = train(tmp_path, env="Pendulum-v1", frames=192, save_every=32, eval_every=64, max_episode_steps=8)
     names = sorted(str(path.relative_to(tmp_path)) for path in contents(tmp_path))
     checkpoints = [f"checkpoints/000000000{frames}.pt" for frames in (128, 160, 192)]

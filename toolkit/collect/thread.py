@@ -2,6 +2,7 @@
 
 import copy
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from toolkit.collect.protocol import Collected, frames_in
 from toolkit.collect.rollout import Assignment, Rollout
 from toolkit.errors import WorkerFailed
 from toolkit.models import Agent
-from toolkit.parallel.isolation import SECONDS_TO_CLOSE
+from toolkit.parallel.isolation import SECONDS_TO_CLOSE, PrintsAside
 from toolkit.parallel.weights import WeightVersions
 
 
@@ -50,6 +51,7 @@ class ThreadCollector:
         if self._model.device.type == "cuda":
             torch.cuda.synchronize(self._model.device)  # the copy was made on the learner's stream
         self._thread = threading.Thread(target=self._work, args=arguments, name="collector", daemon=True)
+        sys.stdout = PrintsAside(self._thread)
         self._thread.start()
 
     def collect(self) -> Collected:
@@ -81,6 +83,8 @@ class ThreadCollector:
         if self._thread is not None:
             # A hung env cannot be ended, and the thread is a daemon for that case.
             self._thread.join(0 if time.monotonic() - self._last_beat > self._timeout else SECONDS_TO_CLOSE)
+        if isinstance(sys.stdout, PrintsAside):
+            sys.stdout = sys.stdout.results
 
     def _beat(self) -> None:
         if self._closed:

@@ -67,6 +67,9 @@ def _compile(graph: torch.fx.GraphModule, example: Sequence[Tensor]) -> TensorFu
                 built: Any = _inductor.aot_compile(graph, tuple(inputs), options=options)
                 with open(built, "rb") as file:
                     os.fsync(file.fileno())
+                # This describes the operators that have no kernel in the library, and are called by name.
+                for calls in Path(scratch).glob("*.wrapper.json"):
+                    calls.replace(library.with_suffix(".json"))
                 os.replace(built, library)
             checksum.write_bytes(_digest(library))
             keep_newest(library.parent, "*.so", _LIBRARIES_KEPT)
@@ -76,7 +79,8 @@ def _compile(graph: torch.fx.GraphModule, example: Sequence[Tensor]) -> TensorFu
 
 
 def _digest(file: Path) -> bytes:
-    return hashlib.sha256(file.read_bytes()).hexdigest().encode()
+    parts = (part.read_bytes() for part in (file, file.with_suffix(".json")) if part.exists())
+    return hashlib.sha256(b"".join(parts)).hexdigest().encode()
 
 
 def _fingerprint(graph: torch.fx.GraphModule, inputs: Sequence[Tensor]) -> str:

@@ -3,8 +3,10 @@
 import os
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,6 +29,16 @@ def env_code(name: str, timeout: float) -> Iterator[None]:
         raise WorkerFailed(f"{name} called sys.exit({stop.code!r}).") from stop
     finally:
         sys.stdout = results
+
+
+class PrintsAside:
+    """A standard output that sends what one thread prints to standard error."""
+
+    def __init__(self, thread: threading.Thread) -> None:
+        self._thread, self.results = thread, sys.stdout
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr if threading.current_thread() is self._thread else self.results, name)
 
 
 def close_all(closers: Iterable[Callable[[], object]]) -> None:

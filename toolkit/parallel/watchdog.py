@@ -23,10 +23,10 @@ import os, select, signal, sys, time
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
     signal.signal(number, signal.SIG_IGN)
 parent, file, last, silent = os.getppid(), int(sys.argv[1]), b"", 0
-while not select.select([0], [], [], 1)[0]:
+while not select.select([0], [], [], 1)[0] and os.getppid() == parent:
     now = os.pread(file, 40, 0)
     last, silent = now, silent + 1 if now == last else 0
-    if 0 < float(now[:20] or 0) < silent and os.getppid() == parent:
+    if 0 < float(now[:20] or 0) < silent:
         print("error: The env has hung in native code. The latest checkpoint stands.", file=sys.stderr)
         os.kill(parent, signal.SIGKILL)
 """

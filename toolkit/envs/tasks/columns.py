@@ -14,11 +14,13 @@ SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 _ROWS_TO_JUDGE = 200
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_SUMMARY = re.compile(r"(?i)((grand |sub)?totals?|sum|average|mean):?")
+_CLOCKS = ("date", "time", "datetime", "timestamp")
 _TRUTH = {"true": "1", "false": "0"}
 
 
 class Columns:
-    """Names match in any letter case. `numeric` are those whose cells are mostly numbers."""
+    """Names match in any letter case. `numeric` are those whose cells are mostly numbers, less any date."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -29,9 +31,8 @@ class Columns:
             )
         if twice := [name for name, count in Counter(map(_folded, self.names)).items() if name and count > 1]:
             raise InputError(f"{path} has two columns named {twice[0]!r}. Rename one.")
-        self.numeric = [
-            name for name, cells in zip(self.names, self._cells, strict=True) if _is_numeric(cells)
-        ]
+        pairs = zip(self.names, self._cells, strict=True)
+        self.numeric = [name for name, cells in pairs if _is_numeric(cells) and _folded(name) not in _CLOCKS]
 
     def find(self, name: str) -> str:
         known = {_folded(own): own for own in self.names}
@@ -116,7 +117,7 @@ def _csv(path: Path) -> tuple[list[str], list, Sequence[int]]:
     rows = [(line, row) for line, row in rows if not row[0].startswith("#")]
     filled = [len(list(filter(None, row))) for _, row in rows[:_ROWS_TO_JUDGE]]
     usual = max(set(filled), key=filled.count, default=0)
-    # A title is narrower than the table. The header is the last row of words before the numbers.
+    # A title is narrower than the table. The header is the row with the most names before the numbers.
     wide = [index for index, count in enumerate(filled) if count >= max(usual - 1, min(usual, 2))]
     first = next((index for index in wide if 2 * sum(map(_is_number, rows[index][1])) >= filled[index]), None)
     if first is None:
@@ -126,8 +127,13 @@ def _csv(path: Path) -> tuple[list[str], list, Sequence[int]]:
         raise InputError(
             f"{path} has no header. Put a row with the columns' names above line {rows[first][0]}."
         )
-    names, body = (rows[above[-1]][1], rows[above[-1] + 1 :]) if first < len(rows) else ([], [])
+    top = max(above, key=lambda index: (len(set(rows[index][1]) - {""}), index), default=0)
+    names, body = (rows[top][1], rows[top + 1 :]) if first < len(rows) else ([], [])
     for line, row in body:
+        if _SUMMARY.fullmatch(row[0]):
+            raise InputError(
+                f"{path}, line {line}: {row[0]!r} sums up other rows, and is no moment. Remove it."
+            )
         if any(row[len(names) :]):
             raise InputError(
                 f"{path}, line {line}: there are {len(row)} cells under a header of {len(names)}."

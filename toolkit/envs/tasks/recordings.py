@@ -21,6 +21,7 @@ _ARRAYS, _MOST_BYTES, _MOST_TEXT = (".npy", ".npz"), 16 << 30, 1 << 29
 Choice = tuple[tuple[str, ...], tuple[str, ...]]  # the names of the feature and the reward columns
 Data = np.ndarray | str | os.PathLike
 Recording = tuple[np.ndarray, np.ndarray | None]
+Read = tuple[np.ndarray, np.ndarray | None, tuple[str, ...]]  # with the names of any columns
 
 
 def read_recordings(data: Data | None, rewards: Data | None, columns: Choice) -> dict[str, Recording]:
@@ -44,19 +45,27 @@ def read_recordings(data: Data | None, rewards: Data | None, columns: Choice) ->
         if others := [file.name for file in found if file not in files]:
             warn_once(f"these in {data} are not read: {some_of(others)}")
         sources = {str(file): (file, rewards / file.name if rewards else None) for file in files}
-    recordings = {}
+    recordings, layouts = {}, {}
     for name, (source, table_source) in sources.items():
-        rows, own_table = _read(source, "features", columns if table_source is None else (columns[0], ()))
+        rows, own_table, layout = _read(
+            source, "features", columns if table_source is None else (columns[0], ())
+        )
         recordings[name] = (
             rows,
             own_table if table_source is None else _read(table_source, "rewards", columns)[0],
         )
+        layouts[layout] = name
+    if len(layouts) > 1:
+        raise InputError(
+            f"{' and '.join(list(layouts.values())[:2])} have other columns, or another order. Name them "
+            "with feature_columns and reward_columns."
+        )
     return recordings
 
 
-def _read(source: Data, key: str, columns: Choice) -> Recording:
+def _read(source: Data, key: str, columns: Choice) -> Read:
     if not isinstance(source, str | os.PathLike):
-        return _numbers(source, key), None
+        return _numbers(source, key), None, ()
     try:
         path = user_path(source)
         is_table = path.suffix.lower() in SUFFIXES
@@ -86,35 +95,36 @@ def _size(path: Path) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _read_table(path: Path, key: str, choice: Choice, modified: int) -> Recording:
+def _read_table(path: Path, key: str, choice: Choice, modified: int) -> Read:
     """The columns are in the order of the names that are given, or else of the file."""
     file, (features, rewards) = Columns(path), choice
     named = [name for name in file.numeric if name]
     paying = [file.find(name) for name in rewards]
     if key == "rewards":
-        return _numbers(file.table(paying or named), str(path)), None
+        return _numbers(file.table(paying or named), str(path)), None, ()
     paying = paying or [name for name in file.names if name.lower().startswith("reward") and not rewards]
     shown = [file.find(name) for name in features] or [name for name in named if name not in paying]
     if not features and (left := [name for name in file.names if name and name not in (*shown, *paying)]):
-        warn_once(f"these columns of {path.name} are not numbers, and are left out: {some_of(left)}")
+        warn_once(f"these columns of {path.name} hold dates or text, and are left out: {some_of(left)}")
     if not shown:
         raise InputError(
             f"{path} has no column of numbers for the features. It has: {', '.join(file.names)}."
         )
-    return _numbers(file.table(shown), str(path)), _numbers(file.table(paying), str(path)) if paying else None
+    table = _numbers(file.table(paying), str(path)) if paying else None
+    return _numbers(file.table(shown), str(path)), table, tuple(name.lower() for name in [*shown, *paying])
 
 
 @functools.lru_cache(maxsize=4096)  # so that the envs of one process share the arrays
-def _read_file(path: str, key: str, modified: int) -> Recording:
+def _read_file(path: str, key: str, modified: int) -> Read:
     loaded = np.load(path, allow_pickle=False)
     if isinstance(loaded, np.ndarray):
-        return _numbers(loaded, path), None
+        return _numbers(loaded, path), None, ()
     with loaded:
         names = {name.lower(): name for name in loaded}
         if key not in names and len(names) != 1:
             raise InputError(f"{path} has no array named {key!r}. It has: {', '.join(loaded)}.")
         table = _numbers(loaded[names["rewards"]], path) if "rewards" in names and len(names) > 1 else None
-        return _numbers(loaded[names.get(key, loaded.files[0])], path), table
+        return _numbers(loaded[names.get(key, loaded.files[0])], path), table, ()
 
 
 @functools.cache
