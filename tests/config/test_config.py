@@ -152,6 +152,7 @@ def test_a_path_a_list_and_a_choice_of_numbers_are_settings(tmp_path):
 
 
 def test_a_setting_that_is_declared_again_still_names_code(tmp_path):
+    (tmp_path / "checkpoints").mkdir()
     (tmp_path / "config.toml").write_text('env = "some.module:make"')
     with pytest.raises(InputError, match="--trust-code"):
         Own(out=tmp_path, resume=True)

@@ -251,6 +251,12 @@ def test_one_object_for_every_slot_is_refused_and_works_alone(tmp_path, one):
     assert ppo.train(small_config(env=lambda: one, envs=1, frames=16, out=tmp_path)).frames == 16
 
 
+def test_one_object_can_evaluate_a_run_of_many_envs(tmp_path):
+    ppo.train(small_config(env=Counter, out=tmp_path))
+    one = Counter(7)
+    assert toolkit.evaluate(tmp_path, env=lambda: one, episodes=3)["returns"] == [7] * 3
+
+
 class Generous(Counter):
     def step(self, action):
         observation, _, *rest, _ = super().step(action)

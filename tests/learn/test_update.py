@@ -91,6 +91,11 @@ def test_what_a_graph_would_get_wrong_runs_eagerly_with_one_notice(traced_only, 
     assert reason in line
 
 
+class Knobs:
+    __slots__ = ("own",)
+    shared = 0
+
+
 GLOBAL = {"scale": 1.0}
 
 
@@ -100,6 +105,8 @@ def scaled_steps(kind, mode):
     np.random.seed(0)
     weight, counter, generator = nn.Parameter(torch.zeros(())), itertools.count(), np.random.default_rng(0)
     optimizer, outer, held, history, calls = optim.SGD([weight], 1.0), 1.0, [torch.ones(())], [], 0
+
+    knobs, table, entries = Knobs(), {}, TensorDict()
 
     def counted(batch):
         nonlocal calls
@@ -120,6 +127,10 @@ def scaled_steps(kind, mode):
         "NumPy's generator": lambda batch: np.random.rand(),
         "a generator": lambda batch: generator.random(),
         "Python's generator": lambda batch: random.random(),
+        "a class attribute": lambda batch: Knobs.shared,
+        "a slot": lambda batch: knobs.own,
+        "a new key": lambda batch: table.get("late", 5.0),
+        "an entry of a TensorDict": lambda batch: entries["scale"],
         "numpy()": lambda batch: float(batch["x"].numpy()[0]),
         "a branch": lambda batch: 1.0 if batch["x"][0] > 1 else 2.0,
         "a mask": lambda batch: len(batch["x"][batch["x"] > 1]),
@@ -135,7 +146,10 @@ def scaled_steps(kind, mode):
     torch.manual_seed(0)
     update = Update(step, config(mode), optimizers=[optimizer])
     for number in range(4):
-        outer = GLOBAL["scale"] = float(number)
+        outer = GLOBAL["scale"] = knobs.own = float(number)
+        Knobs.shared = outer if kind == "a class attribute" else 0
+        table |= {"late": 1.0} if number > 1 else {}
+        entries["scale"] = torch.tensor(outer)
         held[0] = torch.tensor(outer) if kind == "a tensor replaced outside" else held[0]
         update(TensorDict(x=torch.tensor([outer]), batch_size=[1]))
     return weight.item(), update.compiled
@@ -143,7 +157,8 @@ def scaled_steps(kind, mode):
 
 FROZEN_BY_A_GRAPH = ["a counter", "an iterator", "a list", "a number set outside", "a global", "a generator"]
 FROZEN_BY_A_GRAPH += ["a tensor that the step replaces", "NumPy's generator", "Python's generator"]
-FROZEN_BY_A_GRAPH += ["numpy()", "a branch", "a mask"]
+FROZEN_BY_A_GRAPH += ["numpy()", "a branch", "a mask", "a class attribute", "a slot", "a new key"]
+FROZEN_BY_A_GRAPH += ["an entry of a TensorDict"]
 
 
 @pytest.mark.parametrize(
@@ -152,6 +167,15 @@ FROZEN_BY_A_GRAPH += ["numpy()", "a branch", "a mask"]
 def test_no_value_is_frozen(traced_only, kind, capsys):
     assert scaled_steps(kind, "on") == (scaled_steps(kind, "off")[0], kind not in FROZEN_BY_A_GRAPH)
     assert capsys.readouterr().err.count("runs eagerly") == (kind in FROZEN_BY_A_GRAPH)
+
+
+def test_a_network_that_is_thawed_later_trains(traced_only):
+    update, networks = two_networks("on")
+    networks[1].requires_grad_(False)
+    update(ONES)
+    before = networks[1].requires_grad_(True).bias.item()
+    update(ONES)
+    assert networks[1].bias.item() != before
 
 
 def test_batches_that_keep_changing_shape_go_back_to_eager(traced_only, capsys):

@@ -1,3 +1,4 @@
+import dataclasses
 import runpy
 import shutil
 import sys
@@ -9,6 +10,7 @@ import toolkit
 from tests import own_recipe
 from tests.helpers import last_checkpoint, rows
 from tests.tiny_envs import Match
+from toolkit.recipes import sac
 
 
 def test_it_trains_resumes_and_exports_and_is_imported_only_on_request(cli, tmp_path, monkeypatch):
@@ -51,3 +53,19 @@ def test_only_the_recipes_own_builders_are_trusted(tmp_path, name):
     torch.save(checkpoint, tmp_path / "changed.pt")
     with pytest.raises(toolkit.InputError, match="--trust-code"):
         toolkit.load_policy(tmp_path / "changed.pt")
+
+
+def test_its_settings_may_have_names_that_built_in_ones_have(tmp_path):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Config(own_recipe.Config):
+        core: str = "gru"
+        targets: str = "soft"
+
+    assert own_recipe.train(Config(env=Match, frames=1, collector="inline", out=tmp_path)).frames == 64
+
+
+def test_a_copy_that_kept_a_recipes_name_is_not_resumed_by_the_original(cli, monkeypatch):
+    shutil.copy(sac.__file__, "mine.py")
+    monkeypatch.setattr(sys, "argv", ["mine.py", "--frames", "16", "--eval-episodes", "1", "--out", "run"])
+    runpy.run_path("mine.py", run_name="__main__")
+    assert "script of your own" in cli("resume run")[2]

@@ -10,7 +10,6 @@ import time
 from collections import Counter
 
 import pytest
-import torch
 
 from tests.helpers import is_gone, last_checkpoint, small_config, start_training, summary, wait_until
 from tests.tiny_envs import Awkward
@@ -135,18 +134,13 @@ def test_a_file_that_cannot_be_written_gets_one_line(cli, tmp_path):
     assert (summary(tmp_path / "run")["status"], summary(tmp_path / "run")["frames"]) == ("failed", 0)
 
 
-def test_the_other_ranks_wait_for_rank_0_however_long_it_evaluates():
-    timeouts = []
-
-    def run(_):
-        joined = group.Group(2, timeout=20)
-        joined.join(run, None, torch.device("cpu"))
-        backend = torch.distributed.group.WORLD._get_backend(torch.device("cpu"))
-        timeouts[:] = joined.ranks.gather(backend.options._timeout.total_seconds())
-        joined.close()
-
-    run(None)
-    assert timeouts[0] == 50 < 24 * 3600 < timeouts[1]
+@slow
+def test_the_other_ranks_wait_for_rank_0_however_long_it_evaluates(tmp_path, monkeypatch):
+    play, waits = keeper.play_episodes, [37]  # rank 0 itself waits 30 s more than the timeout
+    monkeypatch.setattr(
+        keeper, "play_episodes", lambda *given: time.sleep(waits.pop() if waits else 0) or play(*given)
+    )
+    assert ppo.train(small_config(ranks=2, env_timeout=5, eval_every=64, out=tmp_path)).frames == 128
 
 
 def test_when_the_card_fails_the_last_good_state_is_saved_without_it(tmp_path, monkeypatch):

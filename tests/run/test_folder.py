@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import contents, last_checkpoint, rows, small_config, summary
-from tests.tiny_envs import Awkward
+from tests.tiny_envs import Awkward, Counter
 from toolkit import InputError
 from toolkit.recipes import ppo
 from toolkit.run import keeper
@@ -106,13 +106,17 @@ def test_a_finished_run_is_left_alone(cli, tmp_path, monkeypatch):
     assert contents(tmp_path) == before
 
 
+class OneLicence(Counter):
+    def reset(self, *, seed=None, options=None):
+        assert seed == 0, "only the trial gets a licence"
+        return super().reset(seed=seed)
+
+
 def test_a_start_that_fails_leaves_nothing_behind(cli, tmp_path):
     cli(f"{TRAIN} --out run")
     before = sorted(tmp_path.rglob("*"))
     assert cli("resume run --out deep/new --env CartPol-v1")[0] == 2
-    assert (
-        cli(f"{TRAIN} --out deep/new --env tests.tiny_envs:Faulty --env-kwargs fault=raise after=0")[0] == 1
-    )
+    assert cli(f"{TRAIN} --out deep/new --env tests.run.test_folder:OneLicence")[0] == 1
     assert sorted(tmp_path.rglob("*")) == before
     assert cli("resume run --out deep/new --frames 80")[0] == 0
 
@@ -141,6 +145,13 @@ def test_an_env_that_opens_only_once_is_never_open_twice(tmp_path):
         assert events == ["open", "close"] * (len(events) // 2)
     paused, plain = (last_checkpoint(tmp_path / name)["model_state_dict"] for name in ("inline", "plain"))
     assert all(paused[name].equal(plain[name]) for name in plain)
+
+
+def test_with_one_env_evaluation_lets_long_episodes_end(tmp_path):
+    settings = {"envs": 1, "steps": 16, "eval_every": 32, "frames": 256, "collector": "async"}
+    ppo.train(small_config(env=lambda: Counter(100), out=tmp_path, **settings))
+    assert [row["frames"] for row in rows(tmp_path) if "eval_return" in row] == [112, 224, 256]
+    assert rows(tmp_path)[-1]["episodes"] == 2
 
 
 def test_two_runs_do_not_share_a_renamed_folder(tmp_path, monkeypatch):

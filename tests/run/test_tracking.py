@@ -9,10 +9,12 @@ import torch
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
-from tests.helpers import last_checkpoint, rows, small_config, summary
+from tests.helpers import contents, last_checkpoint, make_model, rows, small_config, summary
 from tests.learn import parts
+from tests.tiny_envs import Faulty
 from toolkit import InputError, load_policy
-from toolkit.learn import Update
+from toolkit.collect import make_collector
+from toolkit.learn import ReplayMemory, Update
 from toolkit.run import Run
 
 
@@ -88,3 +90,50 @@ def test_networks_that_are_trained_but_not_saved_or_not_acting_are_named(tmp_pat
     errors = capsys.readouterr().err
     assert "learner trains 4 parameters that nothing tracked holds" in errors
     assert "no tracked Update trains the model that acts" in errors
+
+
+class Unloadable(Holder):
+    def load_state_dict(self, saved):
+        raise KeyError("it has changed")
+
+
+def raise_os_error(run, model):
+    raise OSError
+
+
+def test_a_resume_that_fails_before_it_trains_changes_nothing(tmp_path):
+    tracked(tmp_path, x=Holder(1), y=Holder(2))
+    before = contents(tmp_path)
+    with pytest.raises(KeyError):
+        tracked(tmp_path, x=Unloadable(), y=Holder())
+    with pytest.raises(OSError, match=r"^$"):
+        tracked(tmp_path, raise_os_error, x=Holder(), y=Holder())
+    assert contents(tmp_path) == before
+
+
+def test_a_part_that_the_checkpoint_lacks_is_named(tmp_path, capsys):
+    tracked(tmp_path)
+    tracked(tmp_path, replay=Holder())
+    assert "the checkpoint has no replay" in capsys.readouterr().err
+
+
+def test_training_before_the_first_batch_is_kept_when_the_env_then_fails(tmp_path):
+    config = small_config(env=lambda: Faulty("raise", 0), out=tmp_path)
+
+    def train():
+        with Run(config) as run:
+            run.track(model=(model := run.make_model()))
+            prefer_action_1(run, model)
+            next(run.batches(make_collector(run.env, model, config)))
+
+    with pytest.raises(KeyError):
+        train()
+    assert load_policy(tmp_path).act([0]) == 1
+
+
+def test_a_replay_memory_of_chosen_entries_resumes():
+    model = make_model(small_config())[1]
+    first, second = (ReplayMemory(model, 4, steps=1) for _ in range(2))
+    first.extend(TensorDict(x=torch.arange(6).view(3, 2), batch_size=[3]))
+    second.load_state_dict(first.state_dict())
+    assert set(second.sample(50)["x"][:, 0].tolist()) == {0, 2, 4}

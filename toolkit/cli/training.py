@@ -41,7 +41,8 @@ def resume_command(arguments: Sequence[str]) -> None:
     from toolkit.run.script import report
 
     checkpoint = open_checkpoint(arguments[0])
-    if checkpoint["recipe"] not in recipe_sources():
+    maker = str(checkpoint["model"].get("network", "toolkit.recipes."))
+    if checkpoint["recipe"] not in recipe_sources() or not maker.startswith("toolkit.recipes."):
         raise InputError(
             f"This run was made by a script of your own ({checkpoint['recipe']}). "
             "Run that script with --resume and the run's folder as --out."

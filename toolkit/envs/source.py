@@ -102,19 +102,21 @@ class EnvSource:
         self.steps_as_one = self.vectorized or self.is_pooled
 
     @classmethod
-    def from_settings(cls, settings: Mapping[str, Any]) -> "EnvSource":
-        """The env that a config's values describe."""
-        navigation = {name: settings[name] for name in settings_of(NavigationSettings) if settings.get(name)}
+    def from_settings(cls, settings: Mapping[str, Any], *, only_plays: bool = False) -> "EnvSource":
+        """The env that a config's values describe. If it `only_plays`, one copy at a time will do."""
+        names = settings_of(NavigationSettings).keys()
+        navigation = {name: settings[name] for name in names if settings.keys() >= names and settings[name]}
         options = {name: settings[name] for name in settings_of(EnvSettings) if name in settings}
         is_single = settings.get("envs") == 1 and (settings.get("ranks") or 1) == 1
         with process_kept(), env_code("The env", settings.get("env_timeout", math.inf)):
             source = cls(kwargs=options.pop("env_kwargs") | navigation, **options)
-            if not is_single and source._maker.returns_again(source._first):
+            is_one_object = not is_single and source._maker.returns_again(source._first)
+            if is_one_object and not only_plays:
                 raise InputError(
                     f"{source.name} returns the same env each time, so every slot would step that one. "
                     "Have it make a new env at each call, or use --envs 1."
                 )
-        source.is_exclusive = is_single and not source.is_stock
+        source.is_exclusive = (is_single or is_one_object) and not source.is_stock
         if settings.get("collector") == "torchrl":
             source.share_transforms()
         return source

@@ -41,6 +41,11 @@ class Change(NamedTuple):
     before: Any
     now: Any
 
+    @property
+    def fills_a_gap(self) -> bool:
+        """As when something is made on first use."""
+        return self.before is None and self.now is not None
+
 
 class Closure:
     """A view of all that `function` reaches, as it is now. `unwatched` are (id of a dict, key) pairs."""
@@ -53,6 +58,7 @@ class Closure:
         self._values: list[Any] = []
         self._slot_names: list[str] = []
         self._probes: list[tuple[str, Callable[[], Any], Any]] = []
+        self._tables: list[tuple[str, dict[Any, Any], int]] = []
         self._references: Counter[int] = Counter()
         self._walk(function, unwatched)
         self._addresses, self._generators = self._read_addresses(), _generators()
@@ -68,13 +74,18 @@ class Closure:
         except LookupError:
             return [Change("an entry of a list or dict", None, None)]
         found = [Change(name, was, None) for name, read, was in self._probes if read() != was]
+        found += [Change(name, None, table) for name, table, size in self._tables if len(table) != size]
         if not all(map(operator.is_, values, self._values)):
             slots = zip(self._slot_names, self._values, values, strict=True)
             found += [Change(name, was, now) for name, was, now in slots if not _is_same(was, now)]
             self._values = values
         if (addresses := self._read_addresses()) != self._addresses:
             moved = zip(self.tensors, addresses, self._addresses, strict=True)
-            found += [Change(f"{self.names[key]}.data", None, None) for key, a, b in moved if a != b]
+            found += [
+                Change(f"{self.names[key]}.data or .requires_grad", None, None)
+                for key, a, b in moved
+                if a != b
+            ]
         return found
 
     def follow(self, change: Change) -> bool:
@@ -105,8 +116,8 @@ class Closure:
 
         return restore
 
-    def _read_addresses(self) -> list[int]:
-        return list(map(Tensor.data_ptr, self.tensors.values()))
+    def _read_addresses(self) -> list[tuple[int, bool]]:
+        return [(tensor.data_ptr(), tensor.requires_grad) for tensor in self.tensors.values()]
 
     def _walk(self, root: Any, unwatched: Collection[tuple[int, Any]]) -> None:
         seen, waiting = {}, deque([("", root, _Watch.ALL)])  # breadth first, for the shortest names
@@ -128,6 +139,8 @@ class Closure:
                 watch = _Watch.TENSORS if is_settled else _Watch.ALL
             if watch == _Watch.ALL and (read := _probe(thing)):
                 self._probes.append((name.lstrip("."), read, read()))
+            elif watch == _Watch.ALL and isinstance(thing, dict):
+                self._tables.append((name.lstrip("."), thing, len(thing)))
             for label, holder, key, is_state in _slots(thing):
                 value, own = (
                     holder[key],
@@ -155,6 +168,8 @@ def _probe(thing: Any) -> Callable[[], Any] | None:
     """A function that reads what can change in `thing` while every slot stays as it is."""
     if isinstance(thing, list | deque | set):
         return thing.__len__
+    if isinstance(thing, TensorDictBase) and not isinstance(thing, nn.Module):
+        return lambda: list(map(id, thing.values(True, True)))
     if isinstance(thing, np.ndarray) and thing.size <= _MOST_ITEMS:
         return thing.tobytes
     if isinstance(thing, np.random.Generator):
@@ -177,6 +192,14 @@ class _Cells:
             return self._cells[index].cell_contents
         except ValueError:  # not yet assigned
             return None
+
+
+class _Attributes:
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name, None)
 
 
 def _slots(thing: Any) -> Iterator[tuple[str, Any, Any, bool]]:
@@ -204,8 +227,14 @@ def _slots(thing: Any) -> Iterator[tuple[str, Any, Any, bool]]:
         )
     elif isinstance(thing, list | tuple | deque):
         yield from ((f".{index}", thing, index, True) for index in range(min(len(thing), _MOST_ITEMS)))
-    elif not isinstance(thing, type) and isinstance(getattr(thing, "__dict__", None), dict):
+    elif isinstance(thing, type):
+        if not (_is_library(thing) or _is_toolkits(thing)):
+            yield from ((f".{name}", vars(thing), name, True) for name in vars(thing) if name[:1] != "_")
+    elif isinstance(getattr(thing, "__dict__", None), dict):
         yield from _attributes(thing)
+    elif not _is_library(type(thing)):
+        names = (name for owner in type(thing).__mro__ for name in vars(owner).get("__slots__", ()))
+        yield from ((f".{name}", _Attributes(thing), name, True) for name in names)
 
 
 def _attributes(thing: Any) -> Iterator[tuple[str, Any, Any, bool]]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from toolkit.config import AgentConfig, setting
 from toolkit.config.groups import CollectorName
-from toolkit.errors import InputError
+from toolkit.errors import InputError, notice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,5 +27,7 @@ class OffPolicyConfig(AgentConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.warm_up >= self.frames:
+            notice(f"warning: --warm-up {self.warm_up} takes all of --frames, so nothing will be trained.")
         if self.replay_size < self.envs * self.steps:
             raise InputError(f"--replay-size must hold a batch: {self.envs * self.steps:,} frames or more.")

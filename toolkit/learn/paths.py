@@ -123,9 +123,7 @@ class Paths:
         before = Closure(self._step, self._optimizers.rate_slots())
         restore, states = before.checkpoint(), self._optimizers.state_count()
         outcome = run(*_copies(columns))
-        changed = [
-            change.name for change in before.changes() if change.before is not None or change.now is None
-        ]
+        changed = [change.name for change in before.changes() if not change.fills_a_gap]
         if changed or not before.has_left_generators():
             self._go_eager(_changed(changed[0]) if changed else "it draws from NumPy's or Python's generator")
             return outcome

@@ -105,13 +105,19 @@ class ReplayMemory:
                 if self._written
                 else {}
             )
-            return {"rows": rows, "written": self._written, "owed": self._owed}
+            return {
+                "rows": rows,
+                "written": self._written,
+                "owed": self._owed,
+                "shape": list(self._buffer[:1].shape[1:]) if self._written else [],
+            }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Each row goes back to its place, so the same random draws pick the same rows."""
         self._owed = state.get("owed", 0.0)
         if state["written"]:
-            rows = TensorDict(state["rows"], state["rows"]["env"].shape)
+            steps = state.get("shape", [self._steps])
+            rows = TensorDict(state["rows"], [min(state["written"], self._capacity), *steps])
             self._write(rows)
             if cursor := state["written"] % self._capacity * (state["written"] > self._capacity):
                 self._write(rows[:cursor])  # moves the writer on to the oldest row

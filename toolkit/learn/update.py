@@ -174,7 +174,9 @@ class Update(Opaque):
                 hook.remove()
         if closure is not None:
             self._names = closure.names | self._names
-            self._steps_to_wait = _STEPS_TO_GET_A_GRADIENT if closure.changes() else 1
+            self._steps_to_wait = (
+                1 if all(x.fills_a_gap for x in closure.changes()) else _STEPS_TO_GET_A_GRADIENT
+            )
         self._steps_to_wait = (self._steps_to_wait or 0) - 1
         idle = [self._names.get(id(p), f"a tensor {list(p.shape)}") for p, has in known.items() if not has]
         if not (idle and self._steps_to_wait):

@@ -61,7 +61,7 @@ class RunFolder:
     def read_summary(self) -> dict[str, Any] | None:
         with suppress(OSError, ValueError):
             summary = json.loads(self.summary.read_bytes())
-            if isinstance(summary, dict) and {"status", "frames", "epochs"} <= summary.keys():
+            if isinstance(summary, dict) and {"status", "frames"} <= summary.keys():
                 return summary
         return None
 

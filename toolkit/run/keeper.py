@@ -1,7 +1,6 @@
 """The duties of the one rank that writes a run: log, evaluate and save."""
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +10,7 @@ from toolkit.config.base import BaseConfig
 from toolkit.envs import EnvSource
 from toolkit.errors import CannotWrite, notice
 from toolkit.run.checkpoint import Checkpoint, write_checkpoint
+from toolkit.run.collecting import Collecting
 from toolkit.run.curves import draw_curves
 from toolkit.run.evaluation import play_episodes
 from toolkit.run.folder import RunFolder
@@ -34,12 +34,12 @@ class Keeper:
         state: RunState,
         env: EnvSource,
         signals: Signals,
-        make_room: Callable[[], object],
+        collecting: Collecting,
         is_over: bool,
     ) -> None:
-        """`make_room` is called before each evaluation. `is_over` says that no batch is left to train on."""
+        """`is_over` says that no batch is left to train on."""
         self._config, self._folder, self._state, self._signals = config, folder, state, signals
-        self._env, self._make_room = env.for_evaluation(config.eval_max_episode_steps), make_room
+        self._env, self._collecting = env.for_evaluation(config.eval_max_episode_steps), collecting
         self._device: torch.device = state.model.device
         self._machine = describe_machine(self._device)  # now, because a card that fails later cannot be asked
         self._evaluation: tuple[int, dict[str, Any]] | None = None
@@ -69,7 +69,10 @@ class Keeper:
         def is_due(every: int) -> bool:
             return every > 0 and self._state.counters.frames // every > frames_before // every
 
-        evaluates = is_last or is_due(config.eval_every)
+        counters = self._state.counters
+        is_wanted = is_due(config.eval_every) or counters.evaluation_waits or counters.owed_since is not None
+        evaluates = is_last or (is_wanted and self._collecting.can_pause())
+        self._state.counters.evaluation_waits = is_wanted and not evaluates
         if evaluates:
             self._state.counters.owed_since = frames_before  # a stop now leaves the row to the resumed run
             self._evaluate()
@@ -136,7 +139,7 @@ class Keeper:
     def _evaluate(self) -> dict[str, Any]:
         config, state, counters = self._config, self._state, self._state.counters
         if self._evaluation is None or self._evaluation[0] != counters.frames:
-            self._make_room()
+            self._collecting.pause()
             with self._signals.interruptible():
                 scores = play_episodes(
                     state.model,

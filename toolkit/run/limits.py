@@ -6,6 +6,7 @@ import math
 import psutil
 
 from toolkit.config.base import BaseConfig, asked_ranks
+from toolkit.config.groups import NetworkSettings
 from toolkit.errors import InputError
 from toolkit.spaces import Spaces, choice_counts
 
@@ -60,9 +61,11 @@ def _weights(config: BaseConfig, spaces: Spaces) -> int:
     """Of one tower, roughly. Convolutions leave about an eighth of an image."""
     sizes = {"vector": lambda leaf: math.prod(leaf.shape), "image": lambda leaf: math.prod(leaf.shape) // 8}
     inputs = sum(sizes.get(x.kind, lambda leaf: sum(choice_counts(leaf.space)))(x) for x in spaces.leaves)
-    is_own = getattr(config, "network", "towers") not in ("towers", "siamese")
-    first = [] if getattr(config, "encoder", None) else [inputs]
-    core = [vars(config)["core_size"]] if getattr(config, "core", "mlp") in ("gru", "lstm") else []
-    widths = [*first, *_hidden(config), *core, *getattr(config, "head_hidden", ()), spaces.output_width]
-    gates = sum(8 * size**2 * vars(config)["core_layers"] for size in core)
-    return 0 if is_own else gates + sum(a * b for a, b in itertools.pairwise(widths))
+    widths, gates = [inputs, *_hidden(config)], 0
+    if isinstance(config, NetworkSettings):
+        if config.network not in ("towers", "siamese"):
+            return 0
+        core = [config.core_size] * (config.core != "mlp")
+        widths = [*widths[bool(config.encoder) :], *core, *config.head_hidden]
+        gates = sum(8 * size**2 * config.core_layers for size in core)
+    return gates + sum(a * b for a, b in itertools.pairwise([*widths, spaces.output_width]))

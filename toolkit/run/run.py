@@ -26,6 +26,7 @@ from toolkit.parallel.isolation import go_home, process_kept, seed_globals
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.parallel.watchdog import watching
 from toolkit.run.checkpoint import ENV_TRANSFORMS, LEARNERS_LOSS, Checkpoint
+from toolkit.run.collecting import Collecting
 from toolkit.run.folder import RunFolder
 from toolkit.run.gaps import warn_of_gaps
 from toolkit.run.hardware import pick_device, torch_threads
@@ -75,12 +76,10 @@ class Run:
         require_room(config, self.env.spaces, self.env.steps_as_one)
         self._state = RunState(config)
         self._signals = Signals()
-        self._collector: Collector | None = None
-        self._is_collecting = self._is_fresh = False
-        self._replays = self._is_empty = True
+        self._collecting = Collecting(self.env.is_exclusive, getattr(config, "worker_restarts", 0))
+        self._is_empty = True  # until something may have been trained
         self._keeper: Keeper | None = None
         self._stop_at, self._has_batches = config.stop_at, False
-        self._restarts_left: int = getattr(config, "worker_restarts", 0)
         self._in_hand: list[Collected] = []  # each rank's batch, while it is being trained on
 
     @property
@@ -125,7 +124,7 @@ class Run:
         if self.ranks.rank == 0:
             warn_of_gaps(parts, self.ranks)
         if self._config.init_from and not self._state.is_resumed:
-            warm_start(model, self._config.init_from, report=self.ranks.rank == 0)
+            warm_start(model, self._config.init_from, self.env, report=self.ranks.rank == 0)
 
     def log(self, metrics: Mapping[str, Any] | None = None, **named: Any) -> None:
         """Add numbers to the next row of `metrics.jsonl`. Several under one name are averaged.
@@ -134,6 +133,7 @@ class Run:
         """
         self._state.metrics.add({**(metrics or {}), **named})
         if not self._has_batches:
+            self._is_empty = False
             with self._signals.interruptible():
                 pass
 
@@ -157,19 +157,16 @@ class Run:
             keeper = self._keeper = self._make_keeper()
             if state.counters.owed_since is not None:
                 keeper.after_batch(state.counters.owed_since, self._is_over())
-        self._collector = collector
+        self._collecting.collector = collector
         expects_old_episodes = self.frames > 0 and self.ranks.rank == 0
         while not self._is_over():
+            began = time.perf_counter()
             with self._signals.interruptible():
-                self._start_collector()
-                began = time.perf_counter()
-                collected = self._collect(collector)
+                collected = self._collecting.collect(self.frames, state.positions)
                 shares = self.ranks.gather(collected._replace(batch=None))
             if expects_old_episodes and not all(share.restored for share in shares):
                 notice("This run's envs cannot be put back as they were, so it goes on with new episodes.")
-            if self.env.is_exclusive and state.positions and self._is_fresh and not collected.restored:
-                self._replays = False  # it may be a robot, which should not be made to try again
-            expects_old_episodes = self._is_fresh = False
+            expects_old_episodes = False
             batch, arrived = (
                 upload(collected.batch, self.device, self._config.pin_memory),
                 time.perf_counter(),
@@ -208,7 +205,7 @@ class Run:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         with self._held:
-            self._held.callback(self._close_collector)  # after the save, because an env may hang in it
+            self._held.callback(self._collecting.close)  # after the save, because an env may hang in it
             if error is not None:
                 return self._abandon(error)
             try:
@@ -237,55 +234,27 @@ class Run:
         return checkpoint
 
     def _make_keeper(self) -> Keeper:
-        return Keeper(
-            self._config,
-            self._folder,
-            self._state,
-            self.env,
-            self._signals,
-            self._make_room,
-            self._has_batches and self._is_over(),
-        )
+        parts = (self._config, self._folder, self._state, self.env, self._signals, self._collecting)
+        try:
+            return Keeper(*parts, is_over=self._has_batches and self._is_over())
+        except InputError:
+            if not self._state.is_resumed:
+                self._folder.erase()
+            raise
 
     def _keep_what_is_tracked(self) -> None:
         """For a recipe that trains without `batches`."""
         if self._state.tracked and not self._has_batches and self.ranks.rank == 0 and not self._keeper:
             self._keeper = self._make_keeper()
 
-    def _start_collector(self) -> None:
-        if self._collector is not None and not self._is_collecting:
-            self._is_collecting = self._is_fresh = True
-            self._collector.start(self.frames, self._state.positions if self._replays else None)
-
-    def _close_collector(self) -> None:
-        if self._collector is not None and self._is_collecting:
-            self._is_collecting = False
-            self._collector.close()
-
-    def _make_room(self) -> None:
-        """An env that may be open only once is closed for an evaluation, and opened again afterwards."""
-        if self.env.is_exclusive:
-            self._close_collector()
+    def _is_a_failed_start(self, error: BaseException) -> bool:
+        is_early = isinstance(error, InputError) or not self._collecting.has_started
+        return self._is_empty and self._has_batches and is_early
 
     def _save_before_exit(self, error: BaseException) -> None:
         """Called from the watchdog's thread, when an env will not give the main one back."""
         if self._keeper:
-            self._keeper.abandon(error, not self._in_hand, self._is_empty and self._has_batches)
-
-    def _collect(self, collector: Collector) -> Collected:
-        while True:
-            try:
-                return collector.collect()
-            except WorkerFailed as failure:
-                if not self._restarts_left:
-                    raise
-                self._restarts_left -= 1
-                notice(
-                    f"warning: {failure}\nStarting the workers anew ({self._restarts_left} restarts left)."
-                )
-                self.log(worker_restarted=1)
-                collector.close()
-                collector.start(self.frames)
+            self._keeper.abandon(error, not self._in_hand, self._is_a_failed_start(error))
 
     def _after_batch(self) -> None:
         counters, before = self._state.counters, self.frames
@@ -329,12 +298,12 @@ class Run:
                 self._group.raise_failure()
             except WorkerFailed as failure:
                 cause = failure
-        if not isinstance(error, InputError):
+        if not (self._is_empty and (self._state.is_resumed or isinstance(error, InputError))):
             with suppress(FloatingPointError):  # there is no good state to save
                 self._keep_what_is_tracked()
         if self._keeper:
             self._keeper.abandon(
-                None if stopped else cause, not self._in_hand, self._is_empty and self._has_batches
+                None if stopped else cause, not self._in_hand, self._is_a_failed_start(error)
             )
         if stopped:
             raise self._signals.exit() from None

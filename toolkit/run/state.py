@@ -12,7 +12,7 @@ from toolkit.collect.positions import Positions
 from toolkit.config.base import BaseConfig, stored_settings, with_older_defaults
 from toolkit.config.fields import flag, settings_of
 from toolkit.config.files import is_same
-from toolkit.errors import InputError
+from toolkit.errors import InputError, notice
 from toolkit.models import Agent
 from toolkit.run.checkpoint import Checkpoint, as_numpy, require_finite, storable
 from toolkit.run.metrics import Metrics
@@ -26,6 +26,7 @@ class Counters:
     best_return: float | None = None
     # While a batch's evaluation is still owed, the frame count before that batch.
     owed_since: int | None = None
+    evaluation_waits: bool = False  # for an episode to end
 
 
 class RunState:
@@ -57,7 +58,10 @@ class RunState:
                     "resume. Leave it out, or start a new run in another --out."
                 )
         self.counters = Counters(
-            **{field.name: checkpoint[field.name] for field in dataclasses.fields(Counters)}
+            **{
+                field.name: checkpoint.get(field.name, field.default)
+                for field in dataclasses.fields(Counters)
+            }
         )
         self._clock_zero -= self.counters.wall_s
         self.positions, self.is_resumed = as_numpy(checkpoint["positions"]), True
@@ -76,19 +80,25 @@ class RunState:
                 getattr(part, "target_entropy", None)  # it becomes a buffer on first use, so use it now
         if "metrics" in parts:
             raise InputError("The name metrics is the run's own. Track yours under another.")
-        self.tracked, self.model = parts | {"metrics": self.metrics}, parts["model"]
-        self._states(bulky=False)  # what cannot be saved is refused now, and not after training
-        stored, self._stored = self._stored, None
-        if stored is None:
-            return
+        parts = parts | {"metrics": self.metrics}
+        for name, part in parts.items():  # what cannot be saved is refused now, and not after training
+            storable(part.state_dict(), name, copy=False)
+        if self._stored is not None:
+            self._load(parts, self._stored)
+        # Only now, so that what was half loaded is never saved.
+        self.tracked, self.model, self._stored = parts, parts["model"], None
+
+    def _load(self, parts: dict[str, Any], stored: Checkpoint) -> None:
         states = stored["tracked"] | {
             "model": stored["model_state_dict"],
             "learner": stored["optimizer_state_dict"],
         }
-        for name, part in self.tracked.items():
+        for name, part in parts.items():
             try:
                 if name in states:
                     part.load_state_dict(states[name])
+                elif name.isidentifier():
+                    notice(f"warning: the checkpoint has no {name}, so that starts afresh.")
             except RuntimeError as error:
                 cause = " ".join(str(error).split())[:200]
                 raise InputError(

@@ -92,7 +92,7 @@ def open_to_play(
     require_trust(settings, given, trust_code)
     settings = layered(settings, given) | {"env_backend": "gymnasium"}
     limit = given.get("max_episode_steps") or settings["eval_max_episode_steps"]
-    source = EnvSource.from_settings(settings).for_evaluation(limit)
+    source = EnvSource.from_settings(settings, only_plays=True).for_evaluation(limit)
     require_fit(source, checkpoint)
     restore_transforms(source, checkpoint)
     return stored_model(checkpoint, device, given, trust_code), source, settings

@@ -5,14 +5,20 @@ from collections import defaultdict
 from torch import Tensor
 
 from toolkit.config.fields import flag
+from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice
 from toolkit.models import ActorCritic, Agent
 from toolkit.run.folder import open_checkpoint
+from toolkit.run.stored import restore_transforms
 
 
-def warm_start(model: Agent, run: str, report: bool) -> None:
+def warm_start(model: Agent, run: str, env: EnvSource, report: bool) -> None:
     """Copy each layer of `run`'s network whose name and shapes match, and say which did and did not."""
     checkpoint = open_checkpoint(run)
+    try:
+        restore_transforms(env, checkpoint)
+    except InputError:
+        notice(f"warning: {run} saved the state of transforms that this env lacks, so that is not loaded.")
     theirs = checkpoint["model_state_dict"]
     if report and isinstance(model, ActorCritic) and "architecture" in checkpoint["model"]:
         has_scaled_images = any(getattr(part, "span", None) is not None for part in model.modules())
