@@ -90,7 +90,7 @@ class Grid(Counter):
         return np.ones((4, 4, 1), np.uint8), {}
 
     def step(self, action):
-        return np.ones((4, 4, 1), np.uint8), *super().step(action)[1:]
+        return np.ones((4, 4, 1), np.uint8), float(action), *super().step(action)[2:]
 
 
 def test_an_image_is_scaled_by_its_bounds():

@@ -154,7 +154,7 @@ def test_parquet_and_columns_by_name(tmp_path):
         (
             text(rows=[CLEAN[0], ["-", "USD", "-", "-", "-"], *CLEAN[1:]]),
             {},
-            "line 2: the column 'Price' holds 'USD'",
+            "line 2: the column 'reward_0' holds '-'",
         ),
         ("", {}, "no rows of numbers"),
     ],

@@ -127,7 +127,7 @@ def _write(comparison: Comparison, groups: dict[str, list[StoredRun]], out: Path
     known = {name for _, run in everyone for row in run.rows for name in row}
     if metric not in known and metric != "episode_return":
         raise InputError(f"No run has the metric {metric!r}.{suggest(metric, known)} Check --metric.")
-    if RunFolder(out).holds_run():
+    if RunFolder(out).holds_run() or RunFolder(out).metrics.exists():
         raise InputError(f"{out} holds a run, whose files would be replaced. Choose another --out.")
     lines = [
         Line(label, str(runs[0].settings["env"]), axis, curve([run.rows for run in runs], axis, metric))

@@ -193,7 +193,7 @@ def _grid_points(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]
 
 def _claim(path: Path, held: ExitStack) -> None:
     folder = RunFolder(path)
-    if folder.holds_run():
+    if folder.holds_run() or folder.metrics.exists():
         raise InputError(f"{path} holds a single run. Give the sweep a folder of its own with --out.")
     held.callback(folder.release)
     folder.lock()

@@ -15,12 +15,12 @@ import torch
 from gymnasium import spaces
 
 from toolkit.errors import InputError, suggest
+from toolkit.spaces.stored import describe_space, rebuild_space
 
 Path = tuple[str | int, ...]
 Arrays = dict[str, np.ndarray]
 MASK = "action_mask"
 _MOST_NUMBERS = {"observation": 100_000_000, "action": 10_000_000}
-_LONGEST_LIST = 1_000
 _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -220,14 +220,17 @@ class Spaces:
 
     def describe(self) -> dict[str, Any]:
         """Plain data from which `from_description` rebuilds these spaces with no env."""
-        both = {"observation": _describe(self.observation_space), "action": _describe(self.action_space)}
+        both = {
+            "observation": describe_space(self.observation_space),
+            "action": describe_space(self.action_space),
+        }
         return both | {"ignore_keys": self._ignore_keys, "masked": self.masked, "own_keys": self._own_keys}
 
     @classmethod
     def from_description(cls, data: dict[str, Any]) -> "Spaces":
         return cls(
-            _rebuild(data["observation"]),
-            _rebuild(data["action"]),
+            rebuild_space(data["observation"]),
+            rebuild_space(data["action"]),
             data["ignore_keys"],
             data["masked"],
             data.get("own_keys", False),
@@ -324,58 +327,3 @@ def _flat_mask(mask: Any, space: Any) -> np.ndarray:
     else:
         return np.asarray(mask, bool).reshape(-1)
     return np.concatenate(parts)
-
-
-def _describe(space: Any) -> dict[str, Any]:
-    if isinstance(space, spaces.Dict):
-        return {"type": "Dict", "spaces": {name: _describe(child) for name, child in space.items()}}
-    if isinstance(space, spaces.Tuple):
-        return {"type": "Tuple", "spaces": [_describe(child) for child in space]}
-    if isinstance(space, spaces.Discrete):
-        return {
-            "type": "Discrete",
-            "n": int(space.n),
-            "start": int(space.start),
-            "dtype": np.dtype(space.dtype).name,
-        }
-    if isinstance(space, spaces.MultiDiscrete):
-        options = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
-        return {"type": "MultiDiscrete", **options, "dtype": np.dtype(space.dtype).name}
-    if not isinstance(space, spaces.Box | spaces.MultiBinary):
-        return {"type": "Ignored"}
-    shape = [int(size) for size in space.shape]
-    if isinstance(space, spaces.MultiBinary):
-        return {"type": "MultiBinary", "shape": shape[0] if isinstance(space.n, int) else shape}
-    low, high = _compact(space.low), _compact(space.high)
-    return {"type": "Box", "low": low, "high": high, "shape": shape, "dtype": np.dtype(space.dtype).name}
-
-
-def _compact(bound: np.ndarray) -> Any:
-    """Without the axes along which it does not vary. A large one is a tensor, which loads far faster."""
-    for axis in range(bound.ndim):
-        if (bound == (first := bound.take([0], axis))).all():
-            bound = first
-    if bound.size > _LONGEST_LIST:
-        return torch.from_numpy(bound.copy())
-    return bound.item() if bound.size == 1 else bound.tolist()
-
-
-def _rebuild(data: dict[str, Any]) -> spaces.Space:
-    match data["type"]:
-        case "Dict":
-            return spaces.Dict([(name, _rebuild(child)) for name, child in data["spaces"].items()])
-        case "Tuple":
-            return spaces.Tuple(_rebuild(child) for child in data["spaces"])
-        case "Discrete":
-            typed = {} if data.get("dtype", "int64") == "int64" else {"dtype": data["dtype"]}
-            return spaces.Discrete(data["n"], start=data["start"], **typed)
-        case "MultiDiscrete":
-            return spaces.MultiDiscrete(data["nvec"], dtype=data["dtype"], start=data["start"])
-        case "MultiBinary":
-            return spaces.MultiBinary(data["shape"])
-        case "Box":
-            low, high = (
-                np.full(data["shape"], np.asarray(data[bound], data["dtype"])) for bound in ("low", "high")
-            )
-            return spaces.Box(low, high, dtype=data["dtype"])
-    return spaces.Space()
