@@ -81,7 +81,9 @@ def train(config: Config) -> Result:
             buffer.extend(learner.samples(batch, config.sequence))
             run.log(lr=lr, clip=clip, explained_variance=explained_variance(batch))
 
-            for shuffled in passes(buffer, config.epochs, config.minibatch):
+            epochs = passes(buffer, config.epochs, config.minibatch)
+            # With no KL to check between them, all the epochs go in one call, which is faster.
+            for shuffled in [epochs] if config.target_kl is None else epochs:
                 metrics = learner.step(shuffled, config.minibatch)
                 run.log(metrics)
                 if config.target_kl is not None and metrics["kl"] > config.target_kl:

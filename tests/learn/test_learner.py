@@ -110,6 +110,14 @@ def test_the_compiled_step_equals_the_eager_one_with_schedules_running(settings)
         assert got == pytest.approx(wanted, abs=1e-4, rel=1e-3)
 
 
+def test_several_batches_in_one_call_equal_one_call_each():
+    (joined, _, one, batch), (apart, _, other, _) = prepare(), prepare()
+    batches = [batch, batch, batch[:16]]
+    metrics, each = one.step(iter(batches), 16), [other.step(own, 16)["loss"] for own in batches]
+    assert torch.equal(weights(joined), weights(apart))
+    assert metrics["loss"] == pytest.approx((2 * each[0] + 2 * each[1] + each[2]) / 5)
+
+
 def test_gradient_then_apply_equals_step():
     assert torch.equal(scheduled_updates(separately=True)[1], scheduled_updates()[1])
 

@@ -31,7 +31,7 @@ def train(out, **settings):
 
 
 def at_update(monkeypatch, number, action):
-    """Calls `action(learner)` after the learner's `number`th step. There are two to a batch."""
+    """Calls `action(learner)` after the learner's `number`th step. There is one to a batch."""
     step, count = Learner.step, itertools.count(1)
 
     def patched(self, *arguments):
@@ -77,7 +77,7 @@ def test_the_stored_config_repeats_the_run(tmp_path, collector):
 )
 def test_a_signal_saves_after_the_update_and_the_schedule_goes_on(tmp_path, monkeypatch, number, stop):
     settings = {"frames": 1000, "steps": 25, "lr": 3e-4, "lr_schedule": "linear", "resume": True}
-    at_update(monkeypatch, 9, lambda _: signal.raise_signal(number))
+    at_update(monkeypatch, 5, lambda _: signal.raise_signal(number))
     with pytest.raises(stop):
         train(tmp_path, **settings)
     assert (summary(tmp_path)["status"], last_checkpoint(tmp_path)["frames"]) == ("interrupted", 500)
@@ -122,7 +122,7 @@ def test_a_failing_env_saves_the_batches_before_it(tmp_path, fault):
 
 
 def test_a_bad_state_never_replaces_a_good_one(tmp_path, monkeypatch):
-    at_update(monkeypatch, 6, lambda learner: learner._optimizer.tensors["weights"].fill_(np.nan))
+    at_update(monkeypatch, 3, lambda learner: learner._optimizer.tensors["weights"].fill_(np.nan))
     with pytest.raises(FloatingPointError):
         train(tmp_path, save_every=32)
     checkpoint = last_checkpoint(tmp_path)

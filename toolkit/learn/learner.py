@@ -1,10 +1,10 @@
 """An `Update` that minimises a TorchRL loss with the optimiser that the flags name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.objectives import A2CLoss, KLPENPPOLoss, PPOLoss
 
@@ -12,7 +12,7 @@ from toolkit.config import OptimizerSettings, RunConfig
 from toolkit.learn.flat_optimizer import FlatOptimizer
 from toolkit.learn.objective import LossState, Objective
 from toolkit.learn.stepper import Stepper
-from toolkit.learn.update import Update
+from toolkit.learn.update import Minibatch, Update, split
 from toolkit.models import ActorCritic, Agent
 from toolkit.parallel import Ranks
 
@@ -81,13 +81,19 @@ class Learner:
         needed = self._needed(batch)
         return needed.reshape(-1, sequence) if self._is_recurrent else needed.flatten()
 
-    def step(self, batch: TensorDict, minibatch: int | None = None) -> dict[str, float]:
-        """Update once on `batch`, or once on each `minibatch` frames of it in turn. Returns mean metrics."""
-        return self._stepping._on_entries(self._entries(batch), batch.shape, minibatch)
+    def step(
+        self, batch: TensorDict | Iterable[TensorDict], minibatch: int | None = None
+    ) -> dict[str, float]:
+        """Update once on `batch`, or once on each `minibatch` frames of it in turn. Returns mean metrics.
+
+        Several batches, such as `passes` gives, go faster in one call than in one each.
+        """
+        batches = [batch] if isinstance(batch, TensorDictBase) else batch
+        return self._stepping._metrics(self._stepping._take_all(self._minibatches(batches, minibatch)))
 
     def gradient(self, batch: TensorDict) -> tuple[Tensor, dict[str, float]]:
         """This process's gradient as one flat tensor, and the loss's metrics. Nothing is changed."""
-        metrics = self._measuring._on_entries(self._entries(batch), batch.shape)
+        metrics = self._measuring._metrics(self._measuring._take_all(self._minibatches([batch], None)))
         return self._gradient.clone(), metrics
 
     def apply(self, gradient: Tensor) -> dict[str, float]:
@@ -103,10 +109,14 @@ class Learner:
     def _needed(self, batch: TensorDict) -> TensorDict:
         return batch if self._keys is None else batch.select(*self._keys, strict=False)
 
-    def _entries(self, batch: TensorDict) -> dict[Any, Tensor]:
-        if self._keys is None:
-            return dict(batch.items(True, True))
-        return {key: value for key in self._keys if (value := batch.get(key, None)) is not None}
+    def _minibatches(self, batches: Iterable[TensorDict], minibatch: int | None) -> Iterator[Minibatch]:
+        last = None
+        for batch in batches:
+            if batch is not last:
+                keys = batch.keys(True, True) if self._keys is None else self._keys
+                entries = {key: value for key in keys if (value := batch.get(key, None)) is not None}
+                last, pieces = batch, split(entries, batch.shape, minibatch)
+            yield from pieces
 
     def _make_update(
         self, objective: Objective, into: Tensor | None, updates: int, ranks: Ranks | None

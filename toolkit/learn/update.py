@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from toolkit.parallel import Ranks
 # so the same config always takes the same path and gives the same weights.
 _UPDATES_WORTH_COMPILING = 7_000
 _STEPS_TO_GET_A_GRADIENT = 100  # for a step with state of its own, which may train a network only at times
+Minibatch = tuple[tuple[Any, ...], int, Sequence[Tensor]]  # keys, batch dimensions and columns
 
 
 class Update(Opaque):
@@ -68,7 +69,12 @@ class Update(Opaque):
 
         Entries that the step sets in its batch, such as `td_error`, are set in `batch`.
         """
-        return self._on_entries(dict(batch.items(True, True)), batch.shape, minibatch, batch.set)
+        outcomes = self._take_all(split(dict(batch.items(True, True)), batch.shape, minibatch))
+        if all(outcome.written == outcomes[0].written for outcome in outcomes):
+            for index, key in enumerate(outcomes[0].written, 1):
+                parts = [outcome.tensors[index] for outcome in outcomes]
+                batch.set(key, parts[0] if len(parts) == 1 else torch.cat(parts))
+        return self._metrics(outcomes)
 
     def backward(self, loss: Tensor) -> None:
         """In place of `loss.backward()`: add its gradient, averaged over ranks, to what is optimised.
@@ -97,27 +103,11 @@ class Update(Opaque):
         self._optimizers.load_state_dict(state)
         self._paths.forget()
 
-    def _on_entries(
-        self,
-        entries: dict[Any, Tensor],
-        shape: torch.Size,
-        minibatch: int | None = None,
-        write: Callable[[Any, Tensor], object] | None = None,
-    ) -> dict[str, float]:
-        keys, columns = tuple(entries), [column.contiguous() for column in entries.values()]
-        pieces: Any = [columns]
-        if minibatch and minibatch < shape.numel():
-            size = max(1, minibatch * shape[0] // shape.numel())
-            pieces = zip(*(column.split(size) for column in columns), strict=True)
+    def _take_all(self, minibatches: Iterable[Minibatch]) -> list[Outcome]:
         self._paths.refresh()
         take = self._paths if self._has_gradient is None else self._take_watched
         with torch.no_grad():
-            outcomes = [take(keys, len(shape), piece) for piece in pieces]
-        if write and all(outcome.written == outcomes[0].written for outcome in outcomes):
-            for index, key in enumerate(outcomes[0].written, 1):
-                parts = [outcome.tensors[index] for outcome in outcomes]
-                write(key, parts[0] if len(parts) == 1 else torch.cat(parts))
-        return self._metrics(outcomes)
+            return [take(*minibatch) for minibatch in minibatches]
 
     def _gradients(self, loss: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor | None]:
         gradients: Sequence[Tensor | None] = [None] * len(parameters)
@@ -199,6 +189,14 @@ class Update(Opaque):
         ):
             raise FloatingPointError("The loss or its gradient is NaN or infinite. Try a lower --lr.")
         return metrics
+
+
+def split(entries: dict[Any, Tensor], shape: torch.Size, minibatch: int | None) -> list[Minibatch]:
+    keys, columns = tuple(entries), [column.contiguous() for column in entries.values()]
+    if not minibatch or minibatch >= shape.numel():
+        return [(keys, len(shape), columns)]
+    size = max(1, minibatch * shape[0] // shape.numel())
+    return [(keys, len(shape), piece) for piece in zip(*(c.split(size) for c in columns), strict=True)]
 
 
 def _scalars(result: Any, device: torch.device) -> dict[str, Tensor]:
