@@ -1,3 +1,8 @@
+import os
+import shutil
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import settings
@@ -8,11 +13,30 @@ from toolkit.run.curves import draw_curves
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Ray asks for cloud metadata as it starts, so its tests run again in a network of loopback alone."""
+    if not pyfuncitem.get_closest_marker("ray") or os.environ.get("TEST_IS_ISOLATED"):
+        return None
+    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
+        pytest.skip("no network namespace can be made here; it needs unshare and ip")
+    inherited = {k: v for k, v in os.environ.items() if k != "RAY_ADDRESS" and not k.startswith("PYTEST_")}
+    subprocess.run(
+        [*ISOLATED, sys.executable, "-m", "pytest", "-p", "no:cacheprovider", pyfuncitem.nodeid],
+        cwd=pyfuncitem.config.rootpath,
+        env=inherited | {"TEST_IS_ISOLATED": "1"},
+        check=True,
+        timeout=900,
+    )
+    return True
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
+import multiprocessing.process
 import os
 import random
 import signal
@@ -78,6 +79,8 @@ def start(case, out, flags, tag=""):
     forkserver.CONTEXT.set_forkserver_preload(["toolkit.parallel.preload", "matplotlib.figure"])
     process = forkserver.CONTEXT.Process(target=train, args=([*line, "--out", out], tag))
     process.start()
+    # Each start polls all children. Of two threads that poll one process, the second reads 255 as its status.
+    multiprocessing.process._children.discard(process)
     return process
 
 
@@ -200,7 +203,7 @@ def chaos(_):
         "Recipe",
         "Kills",
         "In a save",
-        "Lost",
+        "Faulty",
         "Ends as",
         "Repeated rows",
         "Processes left",

@@ -1,7 +1,6 @@
 """Each test runs a real Ray, in a network namespace that has only loopback."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,11 +9,10 @@ import pytest
 
 from tests.helpers import rows, start_training, summary
 
-pytestmark = pytest.mark.slow
-ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+pytestmark = [pytest.mark.slow, pytest.mark.ray]
 LEARN_AND_LOSE_A_WORKER = """
 import threading, psutil
-from tests.helpers import start_training, summary, is_gone, wait_until
+from tests.helpers import summary, is_gone, wait_until
 from toolkit.recipes import ppo
 
 seen = {}
@@ -34,7 +32,7 @@ wait_until(lambda: all(is_gone(c) for c in seen["children"] if not is_gone(c) an
 SAME_BATCHES_THEN_A_FAILURE = """
 import pytest, ray, torch
 from tests.collect.test_workers import drift
-from tests.helpers import start_training, summary, collect, small_config
+from tests.helpers import collect, small_config
 from tests.tiny_envs import Faulty
 from toolkit.errors import WorkerFailed
 
@@ -48,14 +46,12 @@ with pytest.raises(WorkerFailed, match="(?s)Ray worker 0 failed.*the simulator b
 """
 
 
-def run_isolated(code, out, **variables):
-    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
-        pytest.skip("no network namespace can be made here; it needs unshare and ip")
+def run_script(code, out, **variables):
     root = str(Path(__file__).parents[2])
-    environment = {k: v for k, v in os.environ.items() if k != "RAY_ADDRESS"} | {"PYTHONPATH": root}
+    environment = os.environ | {"PYTHONPATH": root}
     script = f"import pathlib, sys; out = pathlib.Path(sys.argv[1])\n{code}"
     done = subprocess.run(
-        [*ISOLATED, sys.executable, "-c", script, out],
+        [sys.executable, "-c", script, out],
         env=environment | variables,
         capture_output=True,
         text=True,
@@ -66,17 +62,16 @@ def run_isolated(code, out, **variables):
 
 
 def test_it_learns_cartpole_and_survives_a_lost_worker(tmp_path):
-    assert run_isolated(LEARN_AND_LOSE_A_WORKER, tmp_path).count("was lost") == 1
+    assert run_script(LEARN_AND_LOSE_A_WORKER, tmp_path).count("was lost") == 1
     assert sum("worker_restarted" in row for row in rows(tmp_path)) == 1
     assert summary(tmp_path)["evaluation"]["return_mean"] >= 475
 
 
 def test_it_joins_a_running_ray_and_gives_the_batches_of_async_workers(tmp_path):
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    assert "was lost" not in run_isolated(SAME_BATCHES_THEN_A_FAILURE, tmp_path, **quiet)
+    assert "was lost" not in run_script(SAME_BATCHES_THEN_A_FAILURE, tmp_path, **quiet)
 
 
-@pytest.mark.slow
 def test_sigterm_saves_though_ray_has_a_handler_of_its_own(tmp_path):
     process, _ = start_training("ppo --collector ray --workers 1 --frames 1e8 --compile off", tmp_path)
     process.terminate()

@@ -35,7 +35,8 @@ def test_it_trains_resumes_and_exports_and_is_imported_only_on_request(cli, tmp_
 
 
 @pytest.mark.parametrize(
-    "collector", ["inline", "sync", "server", "torchrl", pytest.param("ray", marks=pytest.mark.slow)]
+    "collector",
+    ["inline", "sync", "server", "torchrl", pytest.param("ray", marks=[pytest.mark.slow, pytest.mark.ray])],
 )
 def test_it_learns_under_each_collector(tmp_path, collector):
     result = own_recipe.train(own_recipe.Config(env=Match, frames=640, collector=collector, out=tmp_path))

@@ -162,7 +162,16 @@ def test_when_the_card_fails_the_last_good_state_is_saved_without_it(tmp_path, m
 
 @pytest.mark.parametrize(
     "collector",
-    ["inline", "sync", "async", "server", "torchrl", "thread", "a3c", pytest.param("ray", marks=slow)],
+    [
+        "inline",
+        "sync",
+        "async",
+        "server",
+        "torchrl",
+        "thread",
+        "a3c",
+        pytest.param("ray", marks=[slow, pytest.mark.ray]),
+    ],
 )
 def test_each_env_is_closed_once(tmp_path, collector):
     log = tmp_path / "log"
