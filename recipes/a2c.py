@@ -5,7 +5,7 @@ torchrun --standalone --nproc-per-node 2 recipes/a2c.py
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from tensordict import TensorDict
 from torchrl.objectives import A2CLoss
@@ -14,7 +14,7 @@ from torchrl.objectives.value import GAE
 from toolkit import InputError
 from toolkit.collect import CollectorConfig, CollectorName, episode_collector, make_collector
 from toolkit.config import Env, setting
-from toolkit.learn import Learner, add_values, batch_buffer, explained_variance, returns_to_go, standardize
+from toolkit.learn import Learner, add_values, explained_variance, returns_to_go, standardize
 from toolkit.models import ActorCritic
 from toolkit.parallel import Ranks
 from toolkit.run import Result, Run, main
@@ -64,7 +64,7 @@ def add_monte_carlo(batch: TensorDict, config: Config, ranks: Ranks) -> TensorDi
     return batch.set("value_target", returns).set("advantage", returns - batch["state_value"])
 
 
-def make_learner(model: ActorCritic, config: Config, ranks: Ranks) -> Learner:
+def make_learner(model: ActorCritic, config: Config, ranks: Ranks, **options: Any) -> Learner:
     loss = A2CLoss(
         model.actor,
         model.critic,
@@ -75,30 +75,30 @@ def make_learner(model: ActorCritic, config: Config, ranks: Ranks) -> Learner:
     )
     # Batches of whole episodes differ in length, so compiling would not pay.
     updates = config.frames // (config.envs * config.steps * ranks.size) if config.returns == "gae" else 0
-    return Learner(model, loss, config, updates=updates, ranks=ranks)
+    return Learner(model, loss, config, updates=updates, ranks=ranks, **options)
 
 
 def train(config: Config) -> Result:
     with Run(config, train) as run:
         model = run.make_model()
-        learner = make_learner(model, config, run.ranks)
-        advantage = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None)
-        buffer = batch_buffer(config.envs * (1 if model.is_recurrent else config.steps), run.device)
-        make = make_collector if config.returns == "gae" else episode_collector
-        collector = make(run.env, model, config, run.ranks)
+        if config.returns == "gae":
+            advantage = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None)
+            # A batch is used once and whole, so its advantages are part of the update.
+            learner = make_learner(
+                model, config, run.ranks, prepare=lambda batch: advantage(add_values(model, batch))
+            )
+            collector = make_collector(run.env, model, config, run.ranks)
+        else:
+            learner = make_learner(model, config, run.ranks)
+            collector = episode_collector(run.env, model, config, run.ranks)
         run.track(model=model, learner=learner)
 
         for batch in run.batches(collector):
             lr = learner.schedule(run.progress)
-            batch = add_values(model, batch)
-            if config.returns == "gae":
-                buffer.empty()
-                # A recurrent model gets whole rows, so gradients flow through all their steps.
-                buffer.extend(learner.samples(advantage(batch), config.steps))
-                samples = buffer.sample()
-            else:
-                samples = add_monte_carlo(batch, config, run.ranks)
-            run.log(learner.step(samples), lr=lr, explained_variance=explained_variance(batch))
+            if config.returns == "monte-carlo":
+                batch = add_monte_carlo(add_values(model, batch), config, run.ranks)
+                run.log(explained_variance=explained_variance(batch))
+            run.log(learner.step(batch), lr=lr)
             collector.update_weights()
     return run.result
 

@@ -60,12 +60,6 @@ def curves(monkeypatch):
 
 
 @pytest.fixture
-def traced_only(monkeypatch):
-    """Runs each traced graph as it is. The slow tests compile them too, which takes half a minute each."""
-    monkeypatch.setattr("toolkit.learn.paths.compile_graph", lambda graph, example: graph)
-
-
-@pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """Runs the `toolkit` command in this process, in an empty folder. Returns (status, stdout, stderr)."""
     monkeypatch.chdir(tmp_path)

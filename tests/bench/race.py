@@ -75,7 +75,7 @@ def race(work, entrants, rounds, seconds=math.inf):
     first = next(iter(by_label.values()))
     for label, own in by_label.items():
         options = " ".join(f"{name}={value}" for name, value in best[label][1].items())
-        if not own[0].get("compiled", True) and best[label][1].get("compile") != "off":
+        if not own[0].get("compiled", True) and best[label][1].get("compile", "on") == "on":
             options += " (it did not compile)"
         busy = f"{statistics.median(result['busy'] for result in own):.1f}"
         ratios = "" if own is first else times(own, first)

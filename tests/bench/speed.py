@@ -5,6 +5,7 @@ import tempfile
 
 from tests.bench.measure import print_row, run_parts, run_python, spread
 from tests.bench.race import HEADER, race, timed, times
+from tests.bench.to_score import to_score
 from tests.bench.workloads import A2C, CARTPOLE, LANDER, LSTM, PONG, WALKER, Workload
 from toolkit.config.files import presets_of
 
@@ -57,7 +58,7 @@ def steady(rounds):
 def other_algorithms(rounds):
     print_row(*HEADER, header=True)
     race(A2C, {"SB3": SB3, "toolkit": ("ours", [INLINE, ASYNC[0]])}, rounds)
-    race(LSTM, {"sb3-contrib": SB3, "toolkit": ("ours", [ASYNC[0] | {"compile": "off"}])}, rounds)
+    race(LSTM, {"sb3-contrib": SB3, "toolkit": ("ours", [INLINE, ASYNC[0]])}, rounds)
     ours = [INLINE | {"ranks": 2, "compile": "off"}]
     peer = [{"threads": 2}, {"threads": 2, "vector": "subproc"}]
     race(PONG, {"SB3": ("sb3", peer), "toolkit": ("ours", ours)}, rounds)
@@ -90,21 +91,6 @@ def whole_toolkit(frames, flags, **options):
         return run_python("-m", "toolkit", *f"{line} --frames {frames} {flags} --out".split(), out, **options)
 
 
-def whole_process(rounds):
-    sides = {"async, cold cache": "", "async, warm cache": "", "inline, warm cache": "--collector inline"}
-    seconds = {side: [] for side in ("SB3", *sides)}
-    for _ in range(rounds):
-        seconds["SB3"].append(whole_sb3(100_000).seconds)
-        with tempfile.TemporaryDirectory() as cache:
-            environment = {"TORCHINDUCTOR_CACHE_DIR": cache, "XDG_CACHE_HOME": cache}
-            for side, flags in sides.items():
-                seconds[side].append(whole_toolkit(100_000, flags, environment=environment).seconds)
-    print_row("100k CartPole frames", "Seconds for the whole process", "Share of SB3's", header=True)
-    for side, values in seconds.items():
-        shares = [own / peer for own, peer in zip(values, seconds["SB3"], strict=True)]
-        print_row(side, spread(values, ".1f"), spread(shares, ".2f"))
-
-
 def memory(rounds):
     print_row("20k CartPole frames", "Peak MiB, all processes", header=True)
     print_row("SB3", f"{whole_sb3(20_000, memory=True).peak_mib:.0f}")
@@ -122,5 +108,5 @@ def more_envs(rounds):
 
 if __name__ == "__main__":
     # Whole processes come first, while no other holds libraries that they could share.
-    parts = (whole_process, memory, steady, other_algorithms, throughput, more_envs)
+    parts = (to_score, memory, steady, other_algorithms, throughput, more_envs)
     run_parts(__doc__, {part.__name__.replace("_", "-"): part for part in parts})

@@ -11,7 +11,7 @@ class Workload(NamedTuple):
     minibatch: int
     epochs: int
     batches: int  # timed, after the warm-up
-    kind: str = "mlp"  # or a2c, lstm or cnn
+    kind: str = "mlp"  # or a2c, lstm, cnn, rooms or sac
 
     @property
     def batch(self):
@@ -24,3 +24,5 @@ WALKER = Workload("BipedalWalker-v3", "BipedalWalker-v3", 16, 256, 64, 10, batch
 A2C = Workload("A2C, CartPole-v1", "CartPole-v1", 8, 5, 40, 1, batches=500, kind="a2c")
 LSTM = CARTPOLE._replace(name="LSTM PPO, CartPole-v1", batches=15, kind="lstm")
 PONG = Workload("CNN PPO, Pong", "ALE/Pong-v5", 8, 128, 256, 4, batches=2, kind="cnn")
+SAC = Workload("SAC, Pendulum-v1", "Pendulum-v1", 1, 64, 256, 1, batches=12, kind="sac")
+ROOMS = Workload("PPO, navigation", "toolkit/Navigation-v0", 256, 32, 2048, 4, batches=3, kind="rooms")

@@ -41,7 +41,7 @@ class Curious(ClipPPOLoss):
 
 
 @MODES
-def test_a_network_inside_the_loss_trains_and_its_terms_are_logged(traced_only, mode):
+def test_a_network_inside_the_loss_trains_and_its_terms_are_logged(mode):
     _, loss, learner, batch = prepared(Curious, mode)
     target, metrics = flat(loss.target), [learner.step(batch) for _ in range(30)]
     assert metrics[-1]["loss_novelty"] < 0.5 * metrics[0]["loss_novelty"] < metrics[0]["worst"]
@@ -77,7 +77,7 @@ class Mirrored(ClipPPOLoss):
 
 
 @MODES
-def test_a_loss_that_alters_an_observation_gets_its_own_outputs(traced_only, mode):
+def test_a_loss_that_alters_an_observation_gets_its_own_outputs(mode):
     model, _, learner, batch = prepared(lambda m: Mirrored(m.actor, m.critic, functional=False), mode)
     values = [model({"observation": sign * batch["observation"]})[1] for sign in (1, -1)]
     expected = (values[0] - values[1]).square().mean().item()
@@ -94,7 +94,7 @@ def test_the_network_runs_once_for_an_unaltered_batch():
 
 
 @MODES
-def test_another_actor_in_the_loss_trains_and_the_idle_one_is_named(traced_only, mode, capsys):
+def test_another_actor_in_the_loss_trains_and_the_idle_one_is_named(mode, capsys):
     actor = parts.gaussian(actions=1)
     _, _, learner, batch = prepared(
         lambda m: ClipPPOLoss(actor, m.critic, functional=False), mode, env="Pendulum-v1"
@@ -106,7 +106,7 @@ def test_another_actor_in_the_loss_trains_and_the_idle_one_is_named(traced_only,
 
 
 @MODES
-def test_a_functional_loss_equals_one_that_is_not(traced_only, mode):
+def test_a_functional_loss_equals_one_that_is_not(mode):
     def trained(functional):
         model, _, learner, batch = prepared(
             lambda m: ClipPPOLoss(m.actor, m.critic, functional=functional), mode
@@ -128,7 +128,7 @@ class Cloning(LossModule):
 
 
 @MODES
-def test_a_loss_of_ones_own_reads_any_entry(traced_only, mode):
+def test_a_loss_of_ones_own_reads_any_entry(mode):
     _, _, learner, batch = prepared(Cloning, mode, lr=0.1)
     first, *_, last = (learner.step(batch)["loss"] for _ in range(20))
     assert first == pytest.approx(0.693, abs=0.01)

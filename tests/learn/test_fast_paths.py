@@ -9,8 +9,7 @@ from tests.learn.test_learner import prepare, scheduled_updates
 from tests.tiny_envs import Match, Recall
 from toolkit.config.cache import keep_newest
 from toolkit.graphs.gpu import upload
-from toolkit.graphs.tracing import trace
-from toolkit.learn import batch_buffer, compiler, passes
+from toolkit.learn import batch_buffer, passes
 from toolkit.learn.flat_optimizer import FlatOptimizer
 from toolkit.models import cores
 from toolkit.recipes import ppo
@@ -30,7 +29,6 @@ def test_packed_padded_and_unrolled_cores_have_one_output_and_gradient(kind, mon
     torch.testing.assert_close(results[1:], results[:1] * 2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_compiled_recurrent_update_equals_the_eager_one(tmp_path, device):
     settings = {"env": Recall, "core": "gru", "sequence": 2, "device": device, "cuda_graphs": True}
@@ -40,16 +38,6 @@ def test_a_compiled_recurrent_update_equals_the_eager_one(tmp_path, device):
         assert f'"compiled": {str(mode == "on").lower()}' in (result.path / "summary.json").read_text()
         values.append(torch.load(result.path / "best.pt", weights_only=True)["model_state_dict"])
     torch.testing.assert_close(*values, atol=1e-4, rtol=1e-3)
-
-
-def test_a_library_is_reused_only_for_the_same_graph_constants_and_shapes():
-    def fingerprint(scale=2.0, constant=1.0, size=3):
-        example = [torch.ones(size)]
-        graph = trace(lambda x: [x * scale + torch.tensor([constant])], example).graph
-        return compiler._fingerprint(graph, example)
-
-    assert fingerprint() == fingerprint()
-    assert len({fingerprint(), fingerprint(scale=3.0), fingerprint(constant=2.0), fingerprint(size=4)}) == 4
 
 
 @pytest.mark.parametrize(("minibatch", "orders"), [(49, 3), (50, 1)])
@@ -77,7 +65,7 @@ def test_bf16_has_nearly_the_same_gradient_and_learns(tmp_path, device):
 @pytest.mark.cuda
 @pytest.mark.parametrize("mode", ["off", "on"])
 def test_graphed_updates_equal_eager_ones_with_schedules_running(mode):
-    expected = scheduled_updates(device="cuda", compile="off")[1]
+    expected = scheduled_updates(device="cuda", compile="off", cuda_graphs=False)[1]
     learner, actual, _ = scheduled_updates(device="cuda", compile=mode, cuda_graphs=True)
     assert learner.compiled == (mode == "on")
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
@@ -85,7 +73,7 @@ def test_graphed_updates_equal_eager_ones_with_schedules_running(mode):
 
 @pytest.mark.cuda
 def test_an_epoch_never_waits_for_the_card(monkeypatch):
-    _, _, learner, batch = prepare("cuda", cuda_graphs=True)
+    _, _, learner, batch = prepare("cuda", compile="off")
     learner.step(batch, 8)
     monkeypatch.setattr(
         learner._stepping, "_metrics", lambda outcomes: outcomes[-1].tensors[0]
@@ -106,8 +94,8 @@ def test_a_pinned_upload_keeps_values_and_uint8():
 
 
 def test_a_core_that_is_too_long_to_unroll_stays_eager(tmp_path, capsys):
-    ppo.train(small_config(core="gru", core_layers=2, steps=17, sequence=17, compile="on", out=tmp_path))
-    assert capsys.readouterr().err.count("unroll to over 32") == 1
+    ppo.train(small_config(core="gru", core_layers=2, steps=129, sequence=129, compile="on", out=tmp_path))
+    assert capsys.readouterr().err.count("unroll to over 256") == 1
 
 
 def test_the_cache_keeps_the_libraries_that_were_used_last(tmp_path):

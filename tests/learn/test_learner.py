@@ -145,7 +145,7 @@ class Clock(torch.nn.Module):
     [
         (Branching(), "cannot be traced"),
         (Counting(), "critic.1.calls changes"),
-        pytest.param(Clock(), "other results when traced", marks=pytest.mark.slow),
+        (Clock(), "other results when traced"),
         (torch.nn.Identity(), "no C++ compiler"),
     ],
 )

@@ -14,8 +14,6 @@ from toolkit.config import AgentConfig
 from toolkit.learn import Update, paths
 from toolkit.parallel import Ranks
 
-slow = pytest.mark.slow
-
 
 def config(mode="on"):
     return AgentConfig(compile=mode, device="cpu")
@@ -54,12 +52,6 @@ def assert_like_eager(name, **options):
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_a_traced_step_equals_the_eager_one_for_stock_losses(traced_only, name, capsys):
-    assert assert_like_eager(name), capsys.readouterr().err
-
-
-@slow
-@pytest.mark.parametrize("name", ["sac", "dqn", "ppo-tanh"])
 def test_a_compiled_step_equals_the_eager_one_for_stock_losses(name, capsys):
     assert assert_like_eager(name), capsys.readouterr().err
 
@@ -74,7 +66,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_torchs_optimisers_are_traced_with_a_schedule_running(traced_only, name, capsys):
+def test_torchs_optimisers_are_traced_with_a_schedule_running(name, capsys):
     assert assert_like_eager("dqn", make_optimizer=OPTIMIZERS[name]), capsys.readouterr().err
 
 
@@ -85,7 +77,7 @@ def test_torchs_optimisers_are_traced_with_a_schedule_running(traced_only, name,
         ({"make_optimizer": optim.Adafactor}, "cannot be traced"),
     ],
 )
-def test_what_a_graph_would_get_wrong_runs_eagerly_with_one_notice(traced_only, options, reason, capsys):
+def test_what_a_graph_would_get_wrong_runs_eagerly_with_one_notice(options, reason, capsys):
     assert not assert_like_eager("dqn", **options)
     [line] = capsys.readouterr().err.splitlines()
     assert reason in line
@@ -132,6 +124,8 @@ def scaled_steps(kind, mode):
         "a new key": lambda batch: table.get("late", 5.0),
         "an entry of a TensorDict": lambda batch: entries["scale"],
         "numpy()": lambda batch: float(batch["x"].numpy()[0]),
+        "a value read from a tensor": lambda batch: float(held[0]),
+        "a value read from a literal": lambda batch: float(torch.tensor(2.0) + 1),
         "a branch": lambda batch: 1.0 if batch["x"][0] > 1 else 2.0,
         "a mask": lambda batch: len(batch["x"][batch["x"] > 1]),
         "a tensor replaced outside": lambda batch: held[0],
@@ -151,6 +145,7 @@ def scaled_steps(kind, mode):
         table |= {"late": 1.0} if number > 1 else {}
         entries["scale"] = torch.tensor(outer)
         held[0] = torch.tensor(outer) if kind == "a tensor replaced outside" else held[0]
+        held[0] += kind == "a value read from a tensor"
         update(TensorDict(x=torch.tensor([outer]), batch_size=[1]))
     return weight.item(), update.compiled
 
@@ -158,18 +153,25 @@ def scaled_steps(kind, mode):
 FROZEN_BY_A_GRAPH = ["a counter", "an iterator", "a list", "a number set outside", "a global", "a generator"]
 FROZEN_BY_A_GRAPH += ["a tensor that the step replaces", "NumPy's generator", "Python's generator"]
 FROZEN_BY_A_GRAPH += ["numpy()", "a branch", "a mask", "a class attribute", "a slot", "a new key"]
-FROZEN_BY_A_GRAPH += ["an entry of a TensorDict"]
+FROZEN_BY_A_GRAPH += ["an entry of a TensorDict", "a value read from a tensor"]
 
 
 @pytest.mark.parametrize(
-    "kind", [*FROZEN_BY_A_GRAPH, "a tensor replaced outside", "a tensor changed in place", "dropout"]
+    "kind",
+    [
+        *FROZEN_BY_A_GRAPH,
+        "a tensor replaced outside",
+        "a tensor changed in place",
+        "dropout",
+        "a value read from a literal",
+    ],
 )
-def test_no_value_is_frozen(traced_only, kind, capsys):
+def test_no_value_is_frozen(kind, capsys):
     assert scaled_steps(kind, "on") == (scaled_steps(kind, "off")[0], kind not in FROZEN_BY_A_GRAPH)
     assert capsys.readouterr().err.count("runs eagerly") == (kind in FROZEN_BY_A_GRAPH)
 
 
-def test_a_network_that_is_thawed_later_trains(traced_only):
+def test_a_network_that_is_thawed_later_trains():
     update, networks = two_networks("on")
     networks[1].requires_grad_(False)
     update(ONES)
@@ -178,7 +180,7 @@ def test_a_network_that_is_thawed_later_trains(traced_only):
     assert networks[1].bias.item() != before
 
 
-def test_batches_that_keep_changing_shape_go_back_to_eager(traced_only, capsys):
+def test_batches_that_keep_changing_shape_go_back_to_eager(capsys):
     update = Update(lambda batch: {"sum": batch["x"].sum()}, config(), optimizers=[])
     seen = [
         (update(TensorDict(x=torch.ones(n), batch_size=[n]))["sum"], update.compiled) for n in (8, 3, 8, 5, 8)
@@ -187,13 +189,9 @@ def test_batches_that_keep_changing_shape_go_back_to_eager(traced_only, capsys):
     assert capsys.readouterr().err.count("keep changing shape") == 1
 
 
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=slow)])
-def test_two_ranks_with_half_the_rows_each_equal_one_with_all(real):
+def test_two_ranks_with_half_the_rows_each_equal_one_with_all():
     def run(ranks):
-        with pytest.MonkeyPatch.context() as patch:
-            if not real:
-                patch.setattr(paths, "compile_graph", lambda graph, example: graph)
-            compiled, (weights, seen, _) = train("ddpg", "on", ranks=ranks, rows=slice(ranks.rank, None, 2))
+        compiled, (weights, seen, _) = train("ddpg", "on", ranks=ranks, rows=slice(ranks.rank, None, 2))
         return compiled, weights, seen[-1][0]["loss_value"]
 
     _, (weights, seen, _) = train("ddpg", "off", ranks=Ranks())
@@ -229,9 +227,7 @@ ONES = TensorDict(x=torch.ones(2, 1), batch_size=[2])
 
 
 @pytest.mark.parametrize(("mode", "every"), [("off", 1), ("on", 1), ("off", 3)])
-def test_a_parameter_with_no_gradient_is_named_once_and_a_delayed_one_is_not(
-    traced_only, mode, every, capsys
-):
+def test_a_parameter_with_no_gradient_is_named_once_and_a_delayed_one_is_not(mode, every, capsys):
     update, _ = two_networks(mode, every)
     for _ in range(110):
         update(ONES)
@@ -239,7 +235,7 @@ def test_a_parameter_with_no_gradient_is_named_once_and_a_delayed_one_is_not(
 
 
 @pytest.mark.parametrize("mode", ["on", "off"])
-def test_several_optimisers_resume_to_the_bit(traced_only, mode):
+def test_several_optimisers_resume_to_the_bit(mode):
     (whole, networks), (resumed, others) = two_networks(mode), two_networks(mode)
     for _ in range(3):
         whole(ONES)

@@ -21,7 +21,9 @@ RECORDED = torch.load(RELEASE / "weights.pt", weights_only=True)
 
 def assert_as_recorded(weights, name):
     """To the bit on the kind of machine that made the record, and to rounding on any other."""
-    tolerance = 0 if RECORDED["arithmetic"] == cases.arithmetic() else 2e-3
+    # The release compiled with other kernels, and its A2C added up a batch's rows in a shuffled order.
+    own = 2e-5 if "compiled" in name or "a2c-gru" in name else 0
+    tolerance = own if RECORDED["arithmetic"] == cases.arithmetic() else 2e-3
     torch.testing.assert_close(dict(weights), dict(RECORDED["weights"][name]), atol=tolerance, rtol=tolerance)
 
 

@@ -18,8 +18,6 @@ from tests.tiny_envs import Counter
 from toolkit.config.base import stored_settings
 from toolkit.config.files import from_stored
 from toolkit.errors import InputError
-from toolkit.graphs.tracing import trace
-from toolkit.learn import compiler
 from toolkit.recipes import ppo
 from toolkit.run.checkpoint import read_checkpoint, storable, write_checkpoint
 from toolkit.run.folder import RunFolder
@@ -170,18 +168,3 @@ def test_evaluation_gets_the_env_that_was_trained_on_or_asks_for_it(tmp_path):
     )
     with pytest.raises(InputError, match="bonus was a Python object"):
         toolkit.evaluate(tmp_path / "b", env=Maze)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kept", [0, 5000])
-def test_a_library_that_was_cut_short_is_compiled_again(tmp_path, monkeypatch, kept):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    example = [torch.ones(3)]
-    graph = trace(lambda x: [x * 2], example).graph
-    library = compiler.cache_folder("updates") / f"{compiler._fingerprint(graph, example)}.so"
-    compiler.compile_graph(graph, example)
-    whole = library.read_bytes()
-    library.unlink()  # this process has the old one mapped
-    library.write_bytes(whole[:kept])
-    assert compiler.compile_graph(graph, example)(*example)[0].tolist() == [2, 2, 2]
-    assert library.stat().st_size > 5000

@@ -52,7 +52,7 @@ class Assignment:
             for sentence in source.transform_warnings(ranks.size):
                 notice(f"warning: {sentence}")
         indices = range(ranks.rank * config.envs, (ranks.rank + 1) * config.envs)
-        gpu = GpuOptions(config.pin_memory, config.cuda_graphs)
+        gpu = GpuOptions(config.pin_memory, config.cuda_graphs, config.compile != "off")
         frames = {"batch_frames": config.envs * config.steps * ranks.size, "random_frames": random_frames}
         reward_clip = getattr(config, "reward_clip", None)
         return cls(source, indices, config.steps, config.gamma, config.seed, reward_clip, gpu, **frames)  # type: ignore[arg-type]

@@ -197,7 +197,12 @@ class OptimizerSettings(Group):
 class MachineSettings(Group):
     _title = "Machine"
 
-    device: str = setting("auto", "auto, cpu, cuda or cuda:N.", changeable=True, role="handling")
+    device: str = setting(
+        "auto",
+        "cpu, cuda, cuda:N, or auto: a GPU, unless the network is too small to gain.",
+        changeable=True,
+        role="handling",
+    )
     threads: int = setting(
         1, "Torch threads in the learner.", least=1, most=1_024, changeable=True, role="handling"
     )
@@ -215,7 +220,7 @@ class MachineSettings(Group):
         ignored=_no_gpu,
     )
     cuda_graphs: bool = setting(
-        False,
+        True,
         "GPU: replay updates and inference as CUDA graphs.",
         changeable=True,
         role="handling",

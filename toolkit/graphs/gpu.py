@@ -12,8 +12,11 @@ _WARM_UP_CALLS = 3
 
 
 class GpuOptions(NamedTuple):
+    """How acting may be sped up. `compiles` is for the CPU."""
+
     pin_memory: bool = False
     cuda_graphs: bool = False
+    compiles: bool = False
 
 
 def upload(data: Any, device: torch.device, pin_memory: bool) -> Any:

@@ -1,7 +1,6 @@
 """Tracing a closure to a pure graph: the tensors that it reaches and its random draws become inputs."""
 
 import functools
-import operator
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from torchrl.modules.distributions.utils import has_analytic_entropy
 from torchrl.objectives import PPOLoss
 
 from toolkit.graphs.gpu import TensorFunction
+from toolkit.graphs.recording import NotTraced, record
 
 aten = torch.ops.aten
 # Their draws depend on the shape of a tensor argument, and not on its values.
@@ -27,10 +27,6 @@ _SCALED_STEPS: dict[Any, Any] = {
     Tensor.addcmul_: torch.mul,
 }
 _SAMPLED_ENTROPY = PPOLoss._get_entropy
-
-
-class NotTraced(Exception):
-    """Says, in a few words, why a function has to stay eager."""
 
 
 class Traced(NamedTuple):
@@ -48,18 +44,14 @@ class Traced(NamedTuple):
 
 def trace(function: TensorFunction, example: Sequence[Tensor]) -> Traced:
     """It calls `function` for real, so the caller undoes what that changes."""
-    from torch.fx.experimental.proxy_tensor import make_fx
-
     try:
         with _as_if_compiling():
-            module = make_fx(lambda *given: list(function(*given)), _DECOMPOSITIONS)(*example)
+            graph, reached = record(function, example, _DECOMPOSITIONS)
     except NotTraced:
         raise
     except Exception as error:
-        if "get value out of a tracing tensor" in str(error):
-            raise NotTraced("it cannot be traced: it reads a tensor's value, as a branch does") from error
         raise NotTraced(f"it cannot be traced ({first_line(error)})") from error
-    return _Lifter(module).traced()
+    return _Lifter(graph, reached).traced()
 
 
 def first_line(error: Exception) -> str:
@@ -133,8 +125,8 @@ _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
 
 
 class _Lifter:
-    def __init__(self, module: fx.GraphModule) -> None:
-        self._module, self._graph = module, module.graph
+    def __init__(self, graph: fx.Graph, reached: dict[str, Any]) -> None:
+        self._graph, self._reached = graph, reached
         self._arguments = list(self._graph.find_nodes(op="placeholder"))
         self._state: dict[fx.Node, Tensor] = {}
         self._draws: dict[fx.Node, Callable[[], Tensor]] = {}
@@ -160,7 +152,7 @@ class _Lifter:
             if node.op != "placeholder":
                 copies[node] = graph.node_copy(node, copies.__getitem__)
                 copies[node].meta = {}
-        module = fx.GraphModule(self._module, graph)
+        module = fx.GraphModule(self._reached, graph)
         return Traced(module, list(self._state.values()), used, list(self._draws.values()))
 
     def _placeholder(self) -> fx.Node:
@@ -196,7 +188,7 @@ class _Lifter:
         """Tensors that share memory come from one input, because a compiled graph assumes that none do."""
         by_storage: dict[Any, dict[fx.Node, Tensor]] = defaultdict(dict)
         for node in self._graph.find_nodes(op="get_attr"):
-            tensor = operator.attrgetter(str(node.target))(self._module)
+            tensor = self._reached[str(node.target)]
             if not isinstance(tensor, Tensor):
                 raise NotTraced(f"it uses a {type(tensor).__name__} of its own")
             if any(user.target is not aten.lift_fresh_copy.default for user in node.users):

@@ -22,14 +22,21 @@ def add_values(model: ActorCritic, batch: TensorDict) -> TensorDict:
     # A next value is the value of the step after, except at the end of a row or of a cut episode.
     unseen = after["truncated"].squeeze(-1).clone()
     unseen[:, -1] = True
-    where = unseen.nonzero(as_tuple=True)
-    last = {key: after[key][where] for key in model.input_keys if key != "is_init"}
+    # A graph has fixed shapes, so there every step's is computed.
+    where = None if torch.compiler.is_compiling() else unseen.nonzero(as_tuple=True)
+    keys = (key for key in model.input_keys if key != "is_init")
+    last = {key: after[key][where] if where else after[key].flatten(0, 1) for key in keys}
     outputs, values, last_values = _forward_both(model, batch, last)
     batch["state_value"] = values
     distribution = model.distribution(outputs)
     batch["current_log_prob"] = distribution.log_prob(batch["action"])
     batch["current_distribution"] = distribution.packed()
-    after["state_value"] = values.roll(-1, dims=1).index_put_(where, last_values)
+    following = torch.cat([values[:, 1:], values[:, :1]], 1)
+    after["state_value"] = (
+        following.index_put_(where, last_values)
+        if where
+        else last_values.view_as(values).where(unseen.unsqueeze(-1), following)
+    )
     after["reward"] = model.scale_rewards(after["reward"])
     return batch
 
@@ -63,7 +70,14 @@ def standardize(values: Tensor, ranks: Ranks | None = None, where: Tensor | None
 
 def explained_variance(batch: TensorDict) -> float:
     """1 if the critic predicted its targets exactly, and 0 if it did no better than a constant."""
-    played = batch.get(("collector", "mask"), ...)
-    targets = batch["value_target"][played]
-    missed = (targets - batch["state_value"][played]).var(correction=0)
-    return float(1 - missed / (targets.var(correction=0) + 1e-12))
+    return float(explained_share(batch))
+
+
+def explained_share(batch: TensorDict) -> Tensor:
+    played = batch.get(("collector", "mask"), None)
+    targets = batch["value_target"].flatten()
+    both = torch.stack([targets - batch["state_value"].flatten(), targets])
+    counts = torch.ones_like(targets) if played is None else played.flatten().float()
+    offsets = both - (both * counts).sum(1, keepdim=True) / counts.sum()
+    missed, spread = (offsets.square() * counts).sum(1) / counts.sum()
+    return 1 - missed / (spread + 1e-12)

@@ -1,6 +1,6 @@
 """An `Update` that minimises a TorchRL loss with the optimiser that the flags name."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,15 +9,18 @@ from torch import Tensor
 from torchrl.objectives import A2CLoss, KLPENPPOLoss, PPOLoss
 
 from toolkit.config import OptimizerSettings, RunConfig
+from toolkit.learn.advantages import explained_share
 from toolkit.learn.flat_optimizer import FlatOptimizer
 from toolkit.learn.objective import LossState, Objective
 from toolkit.learn.stepper import Stepper
 from toolkit.learn.update import Minibatch, Update, split
 from toolkit.models import ActorCritic, Agent
+from toolkit.models.cores import unrolling
 from toolkit.parallel import Ranks
 
 _MASK = ("collector", "mask")
 _LOSS_KEYS = ("action", "action_log_prob", "advantage", "value_target", _MASK)
+_MOST_WEIGHTS_TO_PREPARE_INSIDE = 100_000  # in a graph, `add_values` runs the network on twice the rows
 
 
 class Learner:
@@ -26,6 +29,9 @@ class Learner:
     `updates` is about how many steps the run will take, for `compile="auto"`. With `ranks`, every step
     follows the mean of their gradients. A PPO or A2C loss on an `ActorCritic` gets only the batch entries
     that it needs; name any others that a subclass reads in `extra_keys`.
+
+    With `prepare`, `step` takes a batch as it was collected, and trains on `prepare(batch)`, which adds its
+    values and advantages. For a small network that is compiled along with the update.
     """
 
     def __init__(
@@ -37,6 +43,7 @@ class Learner:
         updates: int = 0,
         ranks: Ranks | None = None,
         extra_keys: Sequence[str] = (),
+        prepare: Callable[[TensorDict], TensorDict] | None = None,
     ) -> None:
         if not isinstance(config, OptimizerSettings):
             raise TypeError(
@@ -56,7 +63,8 @@ class Learner:
             critic = self._loss_state.parameters()
         self._optimizer = FlatOptimizer(trained, critic, config)
         self._gradient = torch.zeros_like(self._optimizer.tensors["weights"])
-        updates = 0 if self._is_recurrent else updates  # unrolling a core costs more to compile than it saves
+        is_small = len(self._gradient) <= _MOST_WEIGHTS_TO_PREPARE_INSIDE
+        self._inside, self._outside = (prepare, None) if is_small else (None, prepare)
         self._stepping = self._make_update(objective, None, updates, ranks)
         self._measuring = self._make_update(objective, self._gradient, updates, None)
         self._stepper = Stepper(self._optimizer, config, updates)
@@ -113,8 +121,13 @@ class Learner:
         last = None
         for batch in batches:
             if batch is not last:
-                keys = batch.keys(True, True) if self._keys is None else self._keys
-                entries = {key: value for key in keys if (value := batch.get(key, None)) is not None}
+                ready = self._outside(batch) if self._outside else batch
+                if self._keys is None or self._inside or self._outside:
+                    entries = dict(ready.items(True, True))
+                else:
+                    entries = {
+                        key: value for key in self._keys if (value := ready.get(key, None)) is not None
+                    }
                 last, pieces = batch, split(entries, batch.shape, minibatch)
             yield from pieces
 
@@ -123,9 +136,14 @@ class Learner:
     ) -> Update:
         """Its step leaves the gradient in `into`, or else follows it."""
         model, loss, optimizer = objective.model, objective.loss, self._optimizer
+        inside, is_prepared = self._inside, bool(self._inside or self._outside)
 
         def step(batch: TensorDict) -> dict[str, Tensor]:
+            with unrolling(model, torch.compiler.is_compiling()):
+                batch = inside(batch) if inside else batch
             total, metrics = objective(batch)
+            if is_prepared:
+                metrics["explained_variance"] = explained_share(batch)
             found = zip(update._gradients(total, optimizer.parameters), optimizer.parameters, strict=True)
             gradient = torch.cat([(torch.zeros_like(p) if g is None else g).flatten() for g, p in found])
             if into is not None:

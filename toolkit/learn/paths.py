@@ -1,7 +1,7 @@
 """Which way an update runs: eagerly or compiled, and as a CUDA graph or not."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from tensordict import TensorDict
@@ -10,10 +10,12 @@ from torch import Tensor, fx
 from toolkit.errors import notice
 from toolkit.graphs.closure import Closure
 from toolkit.graphs.gpu import CudaGraph, TensorFunction
+from toolkit.graphs.native import NoKernels
 from toolkit.graphs.stages import cut, in_stages
 from toolkit.graphs.tracing import NotTraced, Traced, trace
 from toolkit.learn.compiler import compile_graph
 from toolkit.learn.optimizers import Optimizers
+from toolkit.learn.waiting import compiling
 
 _MOST_SHAPES = 2  # whole minibatches, and the rest
 
@@ -35,7 +37,8 @@ class _Graph(NamedTuple):
 class Paths:
     """Calls `run(batch)` by the fastest way that is allowed and that gives what the eager call gives.
 
-    `step` is the user's function within `run`. `mean` is what `across_ranks` does.
+    `step` is the user's function within `run`. `mean` is what `across_ranks` does. `compiles_on`
+    are types of device.
     """
 
     def __init__(
@@ -44,11 +47,13 @@ class Paths:
         step: Callable[..., Any],
         optimizers: Optimizers,
         mean: Callable[[Tensor, Tensor | None], Tensor],
-        compiles: bool,
+        compiles_on: Collection[str],
         captures: bool,
     ) -> None:
         self._run, self._step, self._optimizers, self._mean = run, step, optimizers, mean
-        self._compiles, self._captures = compiles, captures
+        self._compiles_on, self._captures = compiles_on, captures
+        self._traces: bool | None = None  # until a batch shows the device
+        self._compiles = False
         self._graphs: dict[tuple[Any, ...], _Graph] = {}
         self._closure: Closure | None = None
         self._is_rehearsing = False
@@ -83,8 +88,14 @@ class Paths:
 
         Call it with gradients off.
         """
-        if self._compiles or self._captures:
-            # A compiled library checks nothing about its inputs.
+        if self._traces is None:
+            self._compiles, self._captures = (
+                columns[0].device.type in self._compiles_on,
+                self._captures and columns[0].is_cuda,
+            )
+            self._traces = self._compiles or self._captures
+        if self._traces:
+            # A compiled graph checks nothing about its inputs.
             signature = (keys, dimensions, *[(column.shape, column.dtype) for column in columns])
             if (graph := self._graphs.get(signature)) is None:
                 if done := self._prepare(signature, columns):
@@ -107,7 +118,8 @@ class Paths:
         if self._closure is not None:
             restore, self._is_rehearsing = self._closure.checkpoint(), True
             try:
-                self._graphs[signature] = self._build(run, columns, self._closure, restore)
+                with compiling():
+                    self._graphs[signature] = self._build(run, columns, self._closure, restore)
             except NotTraced as reason:
                 self._go_eager(str(reason))
             finally:
@@ -165,12 +177,17 @@ class Paths:
         return _Graph(traced, function, labels[0])
 
     def _finish(self, graph: fx.GraphModule, example: Sequence[Tensor], fixed: int) -> TensorFunction:
-        function = compile_graph(graph, example) if self._compiles else graph
+        function: TensorFunction = graph.forward
+        try:
+            function = compile_graph(graph, example) if self._compiles else function
+        except NoKernels as reason:  # the traced graph still saves all of the step's Python
+            notice(f"The update runs eagerly, one traced operation at a time, because {reason}.")
+            self._compiles = False
         return CudaGraph(function, example, fixed) if self._captures and example[0].is_cuda else function
 
     def _go_eager(self, reason: str) -> None:
         notice(f"The update runs eagerly, because {reason}.")
-        self._compiles = self._captures = False
+        self._traces = self._compiles = self._captures = False
         self.forget()
 
 

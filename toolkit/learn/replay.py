@@ -2,12 +2,13 @@
 
 import logging
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import psutil
 import torch
 from tensordict import TensorDict
+from torch import Tensor
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 
 from toolkit.errors import InputError
@@ -59,6 +60,7 @@ class ReplayMemory:
         self._buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(self._capacity))
         self._row_bytes = steps * model.spaces.frame_bytes
         self._lock = threading.Lock()
+        self._overwritten: list[tuple[Tensor, TensorDict]] | None = None  # since `_mark`
 
     @property
     def frames(self) -> int:
@@ -123,8 +125,35 @@ class ReplayMemory:
                 self._write(rows[:cursor])  # moves the writer on to the oldest row
             self._written = state["written"]
 
+    def _mark(self) -> Callable[[], dict[str, Any]]:
+        """A function that gives the present `state_dict` later, unless much is overwritten by then."""
+        with self._lock:
+            written, owed = self._written, self._owed
+            self._overwritten = overwritten = list[tuple[Tensor, TensorDict]]()
+
+        def read() -> dict[str, Any]:
+            state = self.state_dict()
+            if self._overwritten is not overwritten:
+                return state
+            rows = TensorDict(state["rows"], [len(self._buffer), *state["shape"]])
+            for places, old in reversed(overwritten):
+                rows[places] = old
+            return state | {"rows": rows[:written].to_dict(), "written": written, "owed": owed}
+
+        return read
+
     def _write(self, batch: TensorDict) -> None:
         rows = batch[-self._capacity :].copy().cpu()
         with self._lock:
+            self._keep_overwritten(len(rows))
             self._buffer.extend(rows)
             self._written += len(rows)
+
+    def _keep_overwritten(self, count: int) -> None:
+        if self._overwritten is None or self._written + count <= self._capacity:
+            return
+        places = torch.arange(self._written, self._written + count) % self._capacity
+        if (count + sum(len(kept) for kept, _ in self._overwritten)) * self._row_bytes > _DRAWN_AT_ONCE:
+            self._overwritten = None
+        elif len(places := places[places < len(self._buffer)]):
+            self._overwritten.append((places, self._buffer[places].exclude("index")))

@@ -20,7 +20,8 @@ from toolkit.parallel import Ranks
 
 # From here on, the time saved repays a cold compile. A count, not a clock or the cache's state, decides,
 # so the same config always takes the same path and gives the same weights.
-_UPDATES_WORTH_COMPILING = 7_000
+_UPDATES_WORTH_COMPILING = {"cpu": 1_200, "cuda": 100_000}
+_UPDATES_WORTH_CAPTURING = 100
 _STEPS_TO_GET_A_GRADIENT = 100  # for a step with state of its own, which may train a network only at times
 Minibatch = tuple[tuple[Any, ...], int, Sequence[Tensor]]  # keys, batch dimensions and columns
 
@@ -46,14 +47,14 @@ class Update(Opaque):
         self._optimizers = Optimizers([optimizers] if isinstance(optimizers, Optimizer) else optimizers)
         if not updates and isinstance(config, OffPolicyConfig):
             updates = int(config.frames * config.replay_ratio / config.minibatch / self._ranks.size)
-        pays = updates >= min(2, self._ranks.size) * _UPDATES_WORTH_COMPILING  # ranks need two graphs
+        counted = {"on": math.inf, "off": 0, "auto": updates}[config.compile]
         self._paths = Paths(
             self._run,
             step,
             self._optimizers,
             self._mean,
-            compiles=config.compile == "on" or (config.compile == "auto" and pays),
-            captures=config.cuda_graphs and config.device != "cpu" and torch.cuda.is_available(),
+            compiles_on={kind for kind, least in _UPDATES_WORTH_COMPILING.items() if counted >= least},
+            captures=config.cuda_graphs and (config.compile != "auto" or updates >= _UPDATES_WORTH_CAPTURING),
         )
         self._has_gradient: dict[Tensor, bool] | None = {}
         self._steps_to_wait: int | None = None

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from toolkit.graphs.tracing import NotTraced
 
 _MOST_PADDING = 4
-_MOST_UNROLLED = 32  # compiling takes longer with each
+_MOST_UNROLLED = 256  # each takes about 30 ms to trace
 
 
 class GRU(nn.GRU):

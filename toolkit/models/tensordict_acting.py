@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from toolkit.graphs.closure import Closure
-from toolkit.graphs.gpu import GpuOptions, upload
+from toolkit.graphs.gpu import CudaGraph, GpuOptions, TensorFunction, upload
+from toolkit.graphs.native import NoKernels, Program
 from toolkit.graphs.tracing import NotTraced, Traced, trace
 from toolkit.spaces import Arrays
 
@@ -26,10 +27,10 @@ class TensorDictActing:
     Tracing and seeding affect the whole process, so a collector thread does neither.
     """
 
-    def __init__(self, agent: "TensorDictAgent", envs: int) -> None:
-        self._agent, self._envs = agent, envs
+    def __init__(self, agent: "TensorDictAgent", envs: int, options: GpuOptions) -> None:
+        self._agent, self._envs, self._options = agent, envs, options
         self._traces_left = _MOST_TRACES
-        self._traced: tuple[Traced, list[str], list[Any], Closure] | None = None
+        self._traced: tuple[TensorFunction, list[str], list[Any], Closure] | None = None
 
     def draw(self, generator: torch.Generator, steps: int) -> Tensor:
         self.refresh()
@@ -49,10 +50,8 @@ class TensorDictActing:
         with _seeded(int(noise), self._agent.device):
             if not (is_whole and self._traced and self._traced[1] == list(inputs)):
                 return self._agent._decide(inputs, sample=True)
-            traced, _, keys, _ = self._traced
-            results = traced.graph.forward(
-                *traced.inputs([tensor.contiguous() for tensor in inputs.values()])
-            )
+            sample, _, keys, _ = self._traced
+            results = sample(*[tensor.contiguous() for tensor in inputs.values()])
             return dict(zip(keys, results, strict=True))
 
     def finish(self, decisions: dict[Any, Any]) -> dict[Any, Any]:
@@ -70,18 +69,26 @@ class TensorDictActing:
         closure = Closure(self._agent)
         restore = closure.checkpoint()
         with suppress(NotTraced):
-            traced = trace(
-                sample, [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs.values()]
-            )
+            example = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs.values()]
+            traced = trace(sample, example)
             if not closure.changes() and closure.has_left_generators():
-                self._traced = (traced, list(inputs), keys, closure)
+                self._traced = (self._fastest(traced, example), list(inputs), keys, closure)
         restore()
         self._traces_left *= self._traced is not None
+
+    def _fastest(self, traced: Traced, example: Sequence[Tensor]) -> TensorFunction:
+        function, inputs = traced.graph.forward, traced.inputs(example)
+        if self._options.cuda_graphs and example[0].is_cuda:
+            function = CudaGraph(function, inputs, len(traced.state))
+        elif self._options.compiles and example[0].is_cpu:
+            with suppress(NoKernels):  # the update says so
+                function = Program(traced.graph, inputs)
+        return lambda *tensors: function(*traced.inputs(tensors))
 
 
 class NumpyFront:
     def __init__(self, agent: "TensorDictAgent", envs: int, gpu: GpuOptions) -> None:
-        self._acting, self._device, self._gpu = TensorDictActing(agent, envs), agent.device, gpu
+        self._acting, self._device, self._gpu = TensorDictActing(agent, envs, gpu), agent.device, gpu
         self.state = np.zeros((envs, agent.state_size), np.float32)
 
     def draw(self, generators: Sequence[np.random.Generator], count: int) -> np.ndarray:

@@ -72,7 +72,7 @@ class TensorDictAgent(Agent):
         return NumpyFront(self, envs, gpu)
 
     def acting_on_device(self, envs: int, gpu: GpuOptions = GpuOptions()) -> DeviceActor:
-        return TensorDictActing(self, envs)
+        return TensorDictActing(self, envs, gpu)
 
     def greedy(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
         decision = self._decide(inputs, sample=False)

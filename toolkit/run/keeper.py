@@ -61,7 +61,7 @@ class Keeper:
         start = f"Resuming at {frames:,} frames:" if frames else "Training"
         notice(f"{start} {config.recipe} on {env.name}{preset}, on {self._device}, in {folder.path}")
         self._last_row = (frames, state.wall_s())
-        self._progress = Progress(frames, config.frames)
+        self.progress = Progress(frames, config.frames)
 
     def after_batch(self, frames_before: int, is_last: bool) -> None:
         config = self._config
@@ -86,7 +86,7 @@ class Keeper:
 
     def finish(self, status: str) -> dict[str, Any]:
         """Save for the last time, and return the final evaluation."""
-        self._progress.close()
+        self.progress.close()
         if self._ending and not self._state.has_new_settings:
             self._dashboard.close()
             return self._ending["evaluation"]
@@ -107,7 +107,7 @@ class Keeper:
         A new run that fails while it `is_empty` leaves nothing, so that its command can be given again.
         """
         was_over, self.has_ended = self.has_ended or self._ending, True
-        self._progress.close()
+        self.progress.close()
         if error and is_empty and not (was_over or self._state.is_resumed):
             self._folder.erase()
         elif not was_over:
@@ -121,7 +121,7 @@ class Keeper:
         good, cause = self._last_good, {"error": f"{type(error).__name__}: {error}"} if error else {}
         try:
             try:
-                whole = self._state.with_bulky(good)
+                whole = self._with_bulky(good)
             except Exception as lost:
                 notice(f"warning: the replay memory cannot be read ({lost}), so it is saved without.")
                 whole = good
@@ -168,15 +168,19 @@ class Keeper:
         row |= state.metrics.take_means()
         append_row(self._folder.metrics, row)
         self._dashboard.write(row)
-        self._progress.update(frames, row)
+        self.progress.update(frames, row)
 
     def _copy_state(self) -> Checkpoint:
         self._last_good: Checkpoint = self._state.capture()
+        self._bulky = self._state.bulky_as_of_now()
         self._copied_at = time.perf_counter()
         return self._last_good
 
     def _save(self, checkpoint: Checkpoint) -> None:
-        self._folder.save(self._state.with_bulky(checkpoint))
+        self._folder.save(self._with_bulky(checkpoint))
+
+    def _with_bulky(self, checkpoint: Checkpoint) -> Checkpoint:
+        return checkpoint | {"tracked": checkpoint["tracked"] | self._bulky()}
 
     def _write_summary(self, status: str, checkpoint: Checkpoint, **details: Any) -> None:
         summary: dict[str, Any] = {"status": status, "evaluation": None}

@@ -1,4 +1,4 @@
-"""Refusing a run that cannot fit, before anything is allocated and the system kills it for that."""
+"""The size of a run, before anything is allocated: whether it fits, and whether it needs a GPU."""
 
 import itertools
 import math
@@ -15,6 +15,7 @@ MOST_WEIGHTS = 1_000_000_000
 _COPIES_OF_A_BATCH = 4
 _BYTES_A_WEIGHT = 32  # with its gradient, the optimiser's averages, and a checkpoint's copies
 _BYTES_A_PROCESS, _BYTES_AN_ENV = 50 << 20, 4 << 10
+_SMALL_PASS = 2**22  # multiplications, for a minibatch through one tower
 
 
 def require_room(config: BaseConfig, spaces: Spaces, steps_as_one: bool = False) -> None:
@@ -46,6 +47,21 @@ def require_room(config: BaseConfig, spaces: Spaces, steps_as_one: bool = False)
                 f"{what} need about {needed / 2**30:,.1f} GiB, and this machine has "
                 f"{total / 2**30:,.1f} GiB. Lower {flags}."
             )
+
+
+def is_small_work(config: BaseConfig, spaces: Spaces) -> bool:
+    """Whether a CPU is known to beat a GPU, which spends longer on starting kernels than on sums."""
+    is_own = getattr(config, "encoder", None) or getattr(config, "network", "towers") not in (
+        "towers",
+        "siamese",
+    )
+    if is_own or not hasattr(config, "hidden") or getattr(config, "collector", None) == "device":
+        return False
+    rows = min(
+        getattr(config, "minibatch", math.inf), getattr(config, "replay_size", config.envs * config.steps)
+    )
+    has_images = any(leaf.kind == "image" for leaf in spaces.leaves)
+    return not has_images and rows * _weights(config, spaces) < _SMALL_PASS
 
 
 def _hidden(config: BaseConfig) -> list[int]:

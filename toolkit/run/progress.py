@@ -3,7 +3,8 @@
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
@@ -38,6 +39,23 @@ class Progress:
             notice(
                 f"{frames:,}/{self._total:,} frames, {(frames - frames_then) / (now - then):,.0f}/s{scores}"
             )
+
+    @contextmanager
+    def waiting(self, what: str) -> Iterator[None]:
+        """Says what the run is doing in place of frames. Its time does not count towards the speed."""
+        began = time.monotonic()
+        if self._bar is None:
+            notice(f"{what}...")
+        else:
+            self._bar.display(f"{what}...")
+        try:
+            yield
+        finally:
+            waited = time.monotonic() - began
+            self._last_line = (self._last_line[0] + waited, self._last_line[1])
+            if self._bar is not None:
+                self._bar.last_print_t += waited
+                self._bar.refresh()
 
     def close(self) -> None:
         if self._bar is not None:

@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -20,6 +20,7 @@ from toolkit.envs.scores import NORMALIZED
 from toolkit.errors import InputError, WorkerFailed, notice
 from toolkit.graphs.gpu import upload
 from toolkit.learn import Learner
+from toolkit.learn.waiting import around_compiling
 from toolkit.models import ActorCritic, Agent, TensorDictAgent
 from toolkit.parallel.group import Group
 from toolkit.parallel.isolation import go_home, process_kept, seed_globals
@@ -31,7 +32,7 @@ from toolkit.run.folder import RunFolder
 from toolkit.run.gaps import warn_of_gaps
 from toolkit.run.hardware import pick_device, torch_threads
 from toolkit.run.keeper import Keeper
-from toolkit.run.limits import require_room
+from toolkit.run.limits import is_small_work, require_room
 from toolkit.run.loggers import require_logger
 from toolkit.run.signals import Signals
 from toolkit.run.state import RunState
@@ -71,8 +72,17 @@ class Run:
         self.ranks = self._group.ranks
         if self.ranks.size > 1 and "ranks" not in settings_of(type(config)):
             raise InputError(f"{config.recipe} has one learner, so it cannot run under torchrun.")
-        self.device = self._group.own_device(pick_device(config.device), config.device)
+        best = pick_device(config.device)
         self.env = EnvSource.from_settings(vars(config))
+        if (
+            config.device == "auto"
+            and best.type == "cuda"
+            and self.ranks.size == 1
+            and is_small_work(config, self.env.spaces)
+        ):
+            notice("This network is small, so the CPU is faster than the GPU. --device cuda overrides that.")
+            best = torch.device("cpu")
+        self.device = self._group.own_device(best, config.device)
         require_room(config, self.env.spaces, self.env.steps_as_one)
         self._state = RunState(config)
         self._signals = Signals()
@@ -195,6 +205,7 @@ class Run:
                 self._state.resume_from(checkpoint)
             seed_globals(derive_seed(config.seed, Stream.GLOBAL, self.ranks.rank, self.frames, 0))
             held.enter_context(watching(self._save_before_exit))
+            held.enter_context(around_compiling(self._compiling))
             if not self._group.is_started_by_rank_0:
                 self._signals.install()
                 held.callback(self._signals.restore)
@@ -232,6 +243,12 @@ class Run:
         for sentence in without_effect(config, self, checkpoint["config"] if checkpoint else None):
             notice(f"warning: {sentence}")
         return checkpoint
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        shown = self._keeper.progress.waiting("Compiling the update") if self._keeper else nullcontext()
+        with shown, self._signals.interruptible():
+            yield
 
     def _make_keeper(self) -> Keeper:
         parts = (self._config, self._folder, self._state, self.env, self._signals, self._collecting)

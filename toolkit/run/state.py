@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from toolkit.config.base import BaseConfig, stored_settings, with_older_defaults
 from toolkit.config.fields import flag, settings_of
 from toolkit.config.files import is_same
 from toolkit.errors import InputError, notice
+from toolkit.learn import ReplayMemory
 from toolkit.models import Agent
 from toolkit.run.checkpoint import Checkpoint, as_numpy, require_finite, storable
 from toolkit.run.metrics import Metrics
@@ -109,7 +111,8 @@ class RunState:
     def capture(self) -> Checkpoint:
         """A copy of the state, less the parts that are too `bulky` to copy often."""
         self.counters.wall_s = round(self.wall_s(), 3)
-        states = self._states(bulky=False)
+        parts = ((name, part) for name, part in self.tracked.items() if not _is_bulky(part))
+        states = {name: storable(part.state_dict(), name, copy=True) for name, part in parts}
         require_finite([list(self.model.parameters()), states.get("learner")], may_be_infinite=False)
         require_finite(states, may_be_infinite=True)  # a bound may be
         return dataclasses.asdict(self.counters) | {
@@ -123,12 +126,13 @@ class RunState:
             "generator": torch.get_rng_state(),
         }
 
-    def with_bulky(self, checkpoint: Checkpoint) -> Checkpoint:
-        return checkpoint | {"tracked": checkpoint["tracked"] | self._states(bulky=True)}
-
-    def _states(self, bulky: bool) -> dict[str, Any]:
-        parts = ((name, part) for name, part in self.tracked.items() if _is_bulky(part) == bulky)
-        return {name: storable(part.state_dict(), name, copy=not bulky) for name, part in parts}
+    def bulky_as_of_now(self) -> Callable[[], dict[str, Any]]:
+        """A function that gives the states which `capture` leaves out: as they are now, where they can be."""
+        parts = ((name, part) for name, part in self.tracked.items() if _is_bulky(part))
+        reads = {
+            name: part._mark() if isinstance(part, ReplayMemory) else part.state_dict for name, part in parts
+        }
+        return lambda: {name: storable(read(), name, copy=False) for name, read in reads.items()}
 
 
 def _is_bulky(part: Any) -> bool:

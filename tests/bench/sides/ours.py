@@ -4,19 +4,23 @@ import json
 import tempfile
 from pathlib import Path
 
-from toolkit.recipes import a2c, ppo
+from toolkit.recipes import a2c, ppo, sac
 
 KINDS = {
     "mlp": {},
     "a2c": {"core": "mlp", "optimizer": "rmsprop", "lr": 7e-4, "gae_lambda": 1, "entropy": 0, "log_every": 0},
     "lstm": {"core": "lstm", "hidden": (), "sequence": 32},
     "cnn": {"atari": True, "frame_stack": 4, "hidden": (512,), "activation": ("relu",)},
+    "rooms": {"hidden": (512, 512)},
+    "sac": {"warm_up": 0, "log_every": 0},
 }
 
 
 def train(work, batches, **changes):
-    settings = {"preset": "none", "env": work.env, "envs": work.envs, "steps": work.steps, "normalize": False}
-    settings |= {} if work.kind == "a2c" else {"minibatch": work.minibatch, "epochs": work.epochs}
+    settings = {"preset": "none", "env": work.env, "envs": work.envs, "steps": work.steps}
+    recipe = {"a2c": a2c, "sac": sac}.get(work.kind, ppo)
+    settings |= {} if recipe is sac else {"normalize": False}
+    settings |= {"minibatch": work.minibatch, "epochs": work.epochs} if recipe is ppo else {}
     settings |= {
         "device": "cpu",
         "compile": "on",
@@ -26,7 +30,6 @@ def train(work, batches, **changes):
     }
     if ranks := changes.get("ranks"):  # together they have the same batch and minibatch
         settings |= {"envs": work.envs // ranks, "minibatch": work.minibatch // ranks}
-    recipe = a2c if work.kind == "a2c" else ppo
     with tempfile.TemporaryDirectory() as out:
         # One more batch follows, so that workers are as busy in the last timed one as in any.
         frames = (batches + 1) * work.batch

@@ -68,7 +68,8 @@ def train(work, batches, vector="dummy", threads=1, library="sb3", device="cpu")
     if vector == "envpool":
         envs = Pool(work)
     else:
-        maker = functools.partial(atari if work.kind == "cnn" else gymnasium.make, work.env)
+        name = f"toolkit.envs:{work.env}" if work.kind == "rooms" else work.env
+        maker = functools.partial(atari if work.kind == "cnn" else gymnasium.make, name)
         envs = make_vec_env(
             maker, work.envs, 1, vec_env_cls={"dummy": DummyVecEnv, "subproc": FORKED}[vector]
         )
@@ -76,6 +77,11 @@ def train(work, batches, vector="dummy", threads=1, library="sb3", device="cpu")
     settings = {"n_steps": work.steps, "batch_size": work.minibatch, "n_epochs": work.epochs}
     if work.kind == "a2c":
         algorithm, settings = stable_baselines3.A2C, {"n_steps": work.steps}
+    elif work.kind == "sac":
+        algorithm = stable_baselines3.SAC
+        settings = {"train_freq": work.steps, "gradient_steps": work.steps, "learning_starts": 0}
+    elif work.kind == "rooms":
+        policy, settings["policy_kwargs"] = "MultiInputPolicy", {"net_arch": [512, 512]}
     elif work.kind == "lstm":
         from sb3_contrib import RecurrentPPO
 
