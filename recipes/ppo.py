@@ -12,8 +12,18 @@ from torchrl.objectives.value import GAE
 from toolkit import InputError
 from toolkit.collect import CollectorConfig, make_collector
 from toolkit.config import setting
-from toolkit.learn import Learner, add_values, batch_buffer, explained_variance, passes, standardize
+from toolkit.learn import (
+    Learner,
+    add_values,
+    batch_buffer,
+    explained_variance,
+    gae_despite_lag,
+    passes,
+    standardize,
+)
 from toolkit.run import Result, Run, main
+
+LAGGING = ("async", "ray", "torchrl")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +37,12 @@ class Config(CollectorConfig):
     clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0, most=0.99)
     clip_schedule: Literal["constant", "linear"] = setting("constant", "linear falls to 0 at --frames.")
     gae_lambda: float = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
+    lag_correction: bool = setting(
+        True,
+        "Learn from a batch that older weights played as if the present ones had.",
+        before=False,
+        ignored=lambda config, run: config.collector not in LAGGING and "the collector does not act ahead",
+    )
     value_weight: float = setting(0.5, "Weight of the critic's squared error.", above=0)
     target_kl: float | None = setting(
         None,
@@ -74,9 +90,15 @@ def train(config: Config) -> Result:
             clip = config.clip * (1 - run.progress if config.clip_schedule == "linear" else 1)
             loss.clip_epsilon.fill_(clip)
 
-            batch = advantage(add_values(model, batch))
+            batch = add_values(model, batch)
+            if config.lag_correction and config.collector in LAGGING:
+                batch = gae_despite_lag(batch, config.gamma, config.gae_lambda)
+            else:
+                batch = advantage(batch)
             played = batch.get(("collector", "mask"), None)  # some vector envs spend steps on resetting
-            batch["advantage"] = standardize(batch["advantage"], run.ranks, played)
+            batch["advantage"] = standardize(batch["advantage"], run.ranks, played) * batch.get(
+                "importance", 1
+            )
             buffer.empty()
             buffer.extend(learner.samples(batch, config.sequence))
             run.log(lr=lr, clip=clip, explained_variance=explained_variance(batch))

@@ -10,8 +10,8 @@ from tests.bench.workloads import LANDER, PONG, ROOMS, SAC
 
 DEVICE = os.environ.get("BENCH_DEVICE", "cuda")  # cpu tries the script itself
 ON_CARD = {"device": DEVICE}
-EAGER = ON_CARD | {"compile": "off", "cuda_graphs": False}
-GRAPHS = ON_CARD | {"compile": "off"}  # what the defaults come to, in all but very long runs
+EAGER = ON_CARD | {"compile": "off"}
+GRAPHS = ON_CARD | {"compile": "off", "cuda_graphs": True, "pin_memory": True}
 
 
 def cnn(rounds):
@@ -41,7 +41,7 @@ def sac(rounds):
         "SB3": ("sb3", [ON_CARD]),
         "eager": ("ours", [EAGER]),
         "graphs": ("ours", [GRAPHS]),
-        "graphs, compiled": ("ours", [ON_CARD]),
+        "graphs, compiled": ("ours", [GRAPHS | {"compile": "on"}]),
     }
     print_row(*HEADER, header=True)
     race(SAC._replace(batches=4), entrants, rounds)

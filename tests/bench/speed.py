@@ -5,7 +5,7 @@ import tempfile
 
 from tests.bench.measure import print_row, run_parts, run_python, spread
 from tests.bench.race import HEADER, race, timed, times
-from tests.bench.to_score import to_score
+from tests.bench.to_score import lag, to_score
 from tests.bench.workloads import A2C, CARTPOLE, LANDER, LSTM, PONG, WALKER, Workload
 from toolkit.config.files import presets_of
 
@@ -24,6 +24,7 @@ def steady(rounds):
             "stock TorchRL": ("stock", [{}, {"worker": True}]),
             "inline": ("ours", [INLINE]),
             "async": ("ours", ASYNC),
+            "async, no C++ compiler": ("ours", [ASYNC[0] | {"compiler": False}]),
             "envs alone": ("ceiling", [{}]),
         }
         if work is not CARTPOLE:
@@ -108,5 +109,5 @@ def more_envs(rounds):
 
 if __name__ == "__main__":
     # Whole processes come first, while no other holds libraries that they could share.
-    parts = (to_score, memory, steady, other_algorithms, throughput, more_envs)
+    parts = (to_score, lag, memory, steady, other_algorithms, throughput, more_envs)
     run_parts(__doc__, {part.__name__.replace("_", "-"): part for part in parts})

@@ -120,5 +120,22 @@ def to_score(_, names=tuple(TASKS)):
                 )
 
 
+def lag(_):
+    """Frames to the score with the default collector, and with one that does not act ahead."""
+    task = TASKS["lunarlander"]
+    print_row("Collector", "Frames", "Times sync's", header=True)
+    with tempfile.TemporaryDirectory() as cache:
+        choices = {
+            "sync": ["--collector", "sync"],
+            "async": [],
+            "async, uncorrected": ["--no-lag-correction"],
+        }
+        frames = {
+            name: [ours(task, seed, cache, *flags)[1] for seed in SEEDS] for name, flags in choices.items()
+        }
+    for name, own in frames.items():
+        print_row(name, spread(own), f"{statistics.median(own) / statistics.median(frames['sync']):.2f}")
+
+
 if __name__ == "__main__":
     to_score(0, sys.argv[1:] or tuple(TASKS))

@@ -65,7 +65,7 @@ def test_bf16_has_nearly_the_same_gradient_and_learns(tmp_path, device):
 @pytest.mark.cuda
 @pytest.mark.parametrize("mode", ["off", "on"])
 def test_graphed_updates_equal_eager_ones_with_schedules_running(mode):
-    expected = scheduled_updates(device="cuda", compile="off", cuda_graphs=False)[1]
+    expected = scheduled_updates(device="cuda", compile="off")[1]
     learner, actual, _ = scheduled_updates(device="cuda", compile=mode, cuda_graphs=True)
     assert learner.compiled == (mode == "on")
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-4)
@@ -73,7 +73,7 @@ def test_graphed_updates_equal_eager_ones_with_schedules_running(mode):
 
 @pytest.mark.cuda
 def test_an_epoch_never_waits_for_the_card(monkeypatch):
-    _, _, learner, batch = prepare("cuda", compile="off")
+    _, _, learner, batch = prepare("cuda", cuda_graphs=True)
     learner.step(batch, 8)
     monkeypatch.setattr(
         learner._stepping, "_metrics", lambda outcomes: outcomes[-1].tensors[0]

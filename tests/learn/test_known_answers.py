@@ -10,7 +10,7 @@ from torchrl.objectives.value import GAE
 
 from tests.helpers import collect, make_model, small_config
 from tests.tiny_envs import Counter
-from toolkit.learn import Learner, add_values, explained_variance, standardize
+from toolkit.learn import Learner, add_values, explained_variance, gae_despite_lag, standardize
 
 
 def counter_batch(end, length, value_weight, value_bias, steps):
@@ -94,3 +94,28 @@ def test_advantages_equal_a_plain_loops_for_any_pattern_of_ends(ends):
         error = rewards[t].item() + (0 if terminated[t] else 0.9 * next_value) - value
         advantage = error + (0 if ends[t] else 0.9 * 0.8 * advantage)
         assert batch["advantage"][0, t].item() == pytest.approx(advantage, abs=1e-4)
+
+
+def lagged(ratios, dtype=torch.int64):
+    """Three steps with rewards of 1 and values of 0, of which the second ends an episode."""
+    zeros, ends = torch.zeros(1, 3, 1), torch.tensor([False, True, False]).view(1, 3, 1)
+    after = {"reward": zeros + 1, "state_value": zeros + 2, "done": ends, "terminated": ends}
+    densities = {"action_log_prob": torch.zeros(1, 3), "current_log_prob": torch.tensor([ratios]).log()}
+    return TensorDict({"action": zeros.to(dtype), "state_value": zeros, "next": after, **densities}, [1, 3])
+
+
+def test_a_lagged_batch_is_weighted_and_cut_by_how_likely_its_actions_now_are():
+    batch = gae_despite_lag(lagged([9.0, 0.5, 0.25]), gamma=0.5, gae_lambda=0.8)
+    # The errors are 2, 1 and 2. The second reaches the first by 0.5 * 0.8 * 0.5.
+    assert batch["advantage"].flatten().tolist() == pytest.approx([2.2, 1, 2])
+    assert batch["value_target"].flatten().tolist() == pytest.approx([2.2, 0.5, 0.5])
+    assert batch["importance"].flatten().tolist() == pytest.approx([4, 0.5, 0.25])
+    assert batch["action_log_prob"].exp().flatten().tolist() == pytest.approx([9, 0.5, 0.25])
+
+
+@pytest.mark.parametrize(("ratio", "dtype"), [(1.0, torch.int64), (0.5, torch.float32)])
+def test_with_no_lag_or_with_box_actions_the_advantages_are_gaes(ratio, dtype):
+    corrected = gae_despite_lag(lagged([ratio] * 3, dtype), gamma=0.5, gae_lambda=0.8)
+    plain = GAE(gamma=0.5, lmbda=0.8, value_network=None)(lagged([1.0] * 3))
+    for key in ("advantage", "value_target"):
+        torch.testing.assert_close(corrected[key], plain[key])

@@ -113,6 +113,7 @@ LEARNING = {
     "clip": (0.01, {}),
     "clip_schedule": ("linear", {"clip": 0.05}),
     "gae_lambda": (0.1, {}),
+    "lag_correction": (False, {"collector": "async", "workers": 1}),
     "value_weight": (5, {"optimizer": "sgd"}),
     "target_kl": (1e-9, {}),
     "burn_in": (1, {}),

@@ -18,6 +18,7 @@ PPO = {"steps": 8, "minibatch": 8, "epochs": 2, "sequence": 4, "collector": "inl
 A2C = {"steps": 8, "ranks": 1}
 REPLAY = {"steps": 4, "replay_size": 32, "minibatch": 8, "collector": "inline"}
 DICT = {"env": "tests.tiny_envs:Everything", "ignore_keys": ["note"], "critic_keys": ["secret"]}
+RETUNED = {"lag_correction": False}
 
 STORED = {
     "ppo-mlp": ("ppo", PPO | {"env": "Pendulum-v1"}),
@@ -48,7 +49,8 @@ REPEATABLE = {name: case for name, case in STORED.items() if name not in ("a3c-m
 
 def train(case, out):
     recipe = importlib.import_module(f"toolkit.recipes.{case[0]}")
-    recipe.train(recipe.Config(**SMALL | case[1], out=out))
+    as_it_was = {name: value for name, value in RETUNED.items() if hasattr(recipe.Config, name)}
+    recipe.train(recipe.Config(**SMALL | as_it_was | case[1], out=out))
     return last_checkpoint(out)["model_state_dict"]
 
 

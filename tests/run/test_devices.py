@@ -14,7 +14,7 @@ from toolkit.recipes import ppo, sac
 from toolkit.run import Run
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real card is tested instead")
-SMALL = {"preset": "none", "device": "cuda", "cuda_graphs": False, "pin_memory": True, "hidden": (4,)}
+SMALL = {"preset": "none", "device": "cuda", "pin_memory": True, "hidden": (4,)}
 SMALL |= {"env": "Pendulum-v1", "envs": 2, "max_episode_steps": 5, "frames": 16, "eval_episodes": 1}
 PPO = {"steps": 8, "minibatch": 8, "epochs": 1, "collector": "inline"}
 SAC = {"steps": 4, "minibatch": 4, "replay_ratio": 1, "warm_up": 8, "replay_size": 16}

@@ -220,7 +220,7 @@ class MachineSettings(Group):
         ignored=_no_gpu,
     )
     cuda_graphs: bool = setting(
-        True,
+        False,
         "GPU: replay updates and inference as CUDA graphs.",
         changeable=True,
         role="handling",

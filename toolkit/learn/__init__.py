@@ -1,6 +1,12 @@
 """Advantages, optimisers and the update step."""
 
-from toolkit.learn.advantages import add_values, explained_variance, returns_to_go, standardize
+from toolkit.learn.advantages import (
+    add_values,
+    explained_variance,
+    gae_despite_lag,
+    returns_to_go,
+    standardize,
+)
 from toolkit.learn.learner import Learner
 from toolkit.learn.off_policy import OffPolicyConfig
 from toolkit.learn.replay import ReplayMemory, batch_buffer, passes
@@ -14,6 +20,7 @@ __all__ = [
     "add_values",
     "batch_buffer",
     "explained_variance",
+    "gae_despite_lag",
     "passes",
     "returns_to_go",
     "standardize",

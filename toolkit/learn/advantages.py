@@ -3,10 +3,12 @@
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from torchrl.objectives.value.functional import reward2go
+from torchrl.objectives.value.functional import generalized_advantage_estimate, reward2go
 
 from toolkit.models import ActorCritic
 from toolkit.parallel import Ranks
+
+_MOST_IMPORTANCE = 4
 
 
 @torch.no_grad()
@@ -49,6 +51,30 @@ def _forward_both(model: ActorCritic, batch: TensorDict, more: dict[str, Tensor]
     outputs, values = model({key: torch.cat([batch[key].flatten(0, 1), more[key]]) for key in more})
     count, shape = batch.numel(), batch.shape
     return outputs[:count].unflatten(0, shape), values[:count].unflatten(0, shape), values[count:]
+
+
+def gae_despite_lag(batch: TensorDict, gamma: float, gae_lambda: float) -> TensorDict:
+    """In place of `GAE`, for a batch from `add_values` that older weights played.
+
+    `action_log_prob` becomes the present policy's, so that PPO clips around that. With discrete actions, the
+    advantages and value targets follow V-trace. Multiply the advantages by `importance` at the end.
+    """
+    after, values = batch["next"], batch["state_value"]
+    ratio = (batch["current_log_prob"] - batch["action_log_prob"]).exp().unsqueeze(-1)
+    # Traces cut at 1 save frames with discrete actions, and with Gaussian ones they cost score.
+    trace = torch.ones_like(ratio) if batch["action"].is_floating_point() else ratio.clamp(max=1)
+    # TorchRL's V-trace has no lambda. What follows a step counts as far as the next action is still likely.
+    lambdas, signals = (
+        gae_lambda * trace.roll(-1, 1),
+        (after[key] for key in ("reward", "done", "terminated")),
+    )
+    advantage, _ = generalized_advantage_estimate(gamma, lambdas, values, after["state_value"], *signals)
+    corrected = {"advantage": advantage, "value_target": values + trace * advantage}
+    corrected |= {
+        "importance": ratio.clamp(max=_MOST_IMPORTANCE),
+        "action_log_prob": batch["current_log_prob"],
+    }
+    return batch.update(corrected)
 
 
 def returns_to_go(rewards: Tensor, done: Tensor, gamma: float) -> Tensor:

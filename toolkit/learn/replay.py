@@ -59,7 +59,7 @@ class ReplayMemory:
         self._steps, self._capacity, self._written = steps, max(1, frames // steps), 0
         self._buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(self._capacity))
         self._row_bytes = steps * model.spaces.frame_bytes
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._overwritten: list[tuple[Tensor, TensorDict]] | None = None  # since `_mark`
 
     @property
@@ -132,12 +132,13 @@ class ReplayMemory:
             self._overwritten = overwritten = list[tuple[Tensor, TensorDict]]()
 
         def read() -> dict[str, Any]:
-            state = self.state_dict()
-            if self._overwritten is not overwritten:
-                return state
-            rows = TensorDict(state["rows"], [len(self._buffer), *state["shape"]])
-            for places, old in reversed(overwritten):
-                rows[places] = old
+            with self._lock:
+                state = self.state_dict()
+                if self._overwritten is not overwritten:
+                    return state
+                rows = TensorDict(state["rows"], [len(self._buffer), *state["shape"]])
+                for places, old in reversed(overwritten):
+                    rows[places] = old
             return state | {"rows": rows[:written].to_dict(), "written": written, "owed": owed}
 
         return read

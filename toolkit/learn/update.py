@@ -20,8 +20,7 @@ from toolkit.parallel import Ranks
 
 # From here on, the time saved repays a cold compile. A count, not a clock or the cache's state, decides,
 # so the same config always takes the same path and gives the same weights.
-_UPDATES_WORTH_COMPILING = {"cpu": 1_200, "cuda": 100_000}
-_UPDATES_WORTH_CAPTURING = 100
+_UPDATES_WORTH_COMPILING = {"cpu": 1_200, "cuda": 7_000}
 _STEPS_TO_GET_A_GRADIENT = 100  # for a step with state of its own, which may train a network only at times
 Minibatch = tuple[tuple[Any, ...], int, Sequence[Tensor]]  # keys, batch dimensions and columns
 
@@ -54,7 +53,7 @@ class Update(Opaque):
             self._optimizers,
             self._mean,
             compiles_on={kind for kind, least in _UPDATES_WORTH_COMPILING.items() if counted >= least},
-            captures=config.cuda_graphs and (config.compile != "auto" or updates >= _UPDATES_WORTH_CAPTURING),
+            captures=config.cuda_graphs,
         )
         self._has_gradient: dict[Tensor, bool] | None = {}
         self._steps_to_wait: int | None = None

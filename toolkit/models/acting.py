@@ -21,7 +21,6 @@ class Acting:
     def __init__(self, model: "ActorCritic", envs: int, gpu: GpuOptions = GpuOptions()) -> None:
         self._model, self._device, self._gpu, self._envs = model, model.device, gpu, envs
         self._in_numpy = NumpyActor(model) if NumpyActor.suits(model, envs) else None
-        self._captures = _captures(model, gpu)
         self._graph: CudaGraph | None = None
         self.state = np.zeros((envs, model.state_size), np.float32)
 
@@ -64,7 +63,7 @@ class Acting:
     def _run(self, inputs: Arrays) -> list[np.ndarray]:
         """The outputs, and the next state if there is one."""
         forward = functools.partial(_flat_outputs, self._model, list(inputs))
-        if not self._captures:
+        if not (self._gpu.cuda_graphs and self._device.type == "cuda"):
             with torch.inference_mode():
                 return [result.numpy(force=True) for result in forward(*self._tensors(inputs).values())]
         with torch.no_grad():  # a capture in inference mode can break the learner's later one
@@ -80,7 +79,7 @@ class Acting:
 class DeviceActing:
     def __init__(self, model: "ActorCritic", envs: int, gpu: GpuOptions) -> None:
         self._model, self._envs = model, envs
-        self._captures = _captures(model, gpu)
+        self._captures = gpu.cuda_graphs and model.device.type == "cuda"
         self._graph: CudaGraph | None = None
 
     def draw(self, generator: torch.Generator, steps: int) -> Tensor:
@@ -101,12 +100,6 @@ class DeviceActing:
     def finish(self, decisions: dict[Any, Tensor]) -> dict[Any, Tensor]:
         distribution = self._model.distribution(decisions.pop("outputs"))
         return decisions | {"action_log_prob": distribution.log_prob(decisions["action"])}
-
-
-def _captures(model: "ActorCritic", gpu: GpuOptions) -> bool:
-    """A user's network may branch, or keep state in Python, and a graph would freeze that."""
-    is_built_in = model.architecture.network in ("towers", "siamese") and not model.architecture.encoder
-    return gpu.cuda_graphs and model.device.type == "cuda" and is_built_in
 
 
 def _flat_outputs(model: "ActorCritic", keys: Sequence[str], *tensors: Tensor) -> list[Tensor]:

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from toolkit.graphs.tracing import NotTraced
 
 _MOST_PADDING = 4
-_MOST_UNROLLED = 256  # each takes about 30 ms to trace
+_MOST_UNROLLED = {"cpu": 256, "cuda": 32}  # compiling takes longer with each
 
 
 class GRU(nn.GRU):
@@ -93,8 +93,9 @@ class Core(nn.Module):
             return self.rnn(PackedSequence(inputs.float(), batch_sizes), self._hidden(first))[0].data
 
     def _unrolled(self, inputs: Tensor, state: Tensor, is_init: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() and self.rnn.num_layers * inputs.shape[1] > _MOST_UNROLLED:
-            raise NotTraced(f"its core would unroll to over {_MOST_UNROLLED} steps of a layer")
+        most = _MOST_UNROLLED[inputs.device.type]
+        if torch.compiler.is_compiling() and self.rnn.num_layers * inputs.shape[1] > most:
+            raise NotTraced(f"its core would unroll to over {most} steps of a layer")
         outputs = []
         for features, starts in zip(inputs.unbind(1), is_init.unbind(1), strict=True):
             output, state = self.step(features, state * ~starts.unsqueeze(1))

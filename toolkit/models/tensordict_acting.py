@@ -11,7 +11,7 @@ from torch import Tensor
 
 from toolkit.graphs.closure import Closure
 from toolkit.graphs.gpu import CudaGraph, GpuOptions, TensorFunction, upload
-from toolkit.graphs.native import NoKernels, Program
+from toolkit.graphs.native import Program
 from toolkit.graphs.tracing import NotTraced, Traced, trace
 from toolkit.spaces import Arrays
 
@@ -81,7 +81,7 @@ class TensorDictActing:
         if self._options.cuda_graphs and example[0].is_cuda:
             function = CudaGraph(function, inputs, len(traced.state))
         elif self._options.compiles and example[0].is_cpu:
-            with suppress(NoKernels):  # the update says so
+            with suppress(Exception):  # the graph as it is will do; the update reports a missing compiler
                 function = Program(traced.graph, inputs)
         return lambda *tensors: function(*traced.inputs(tensors))
 

@@ -1,8 +1,10 @@
 """The toolkit, with SB3's defaults."""
 
 import json
+import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from toolkit.recipes import a2c, ppo, sac
 
@@ -16,7 +18,7 @@ KINDS = {
 }
 
 
-def train(work, batches, **changes):
+def train(work, batches, compiler=True, **changes):
     settings = {"preset": "none", "env": work.env, "envs": work.envs, "steps": work.steps}
     recipe = {"a2c": a2c, "sac": sac}.get(work.kind, ppo)
     settings |= {} if recipe is sac else {"normalize": False}
@@ -30,7 +32,8 @@ def train(work, batches, **changes):
     }
     if ranks := changes.get("ranks"):  # together they have the same batch and minibatch
         settings |= {"envs": work.envs // ranks, "minibatch": work.minibatch // ranks}
-    with tempfile.TemporaryDirectory() as out:
+    environment = {} if compiler else {"CXX": "no-compiler"}
+    with tempfile.TemporaryDirectory() as out, mock.patch.dict(os.environ, environment):
         # One more batch follows, so that workers are as busy in the last timed one as in any.
         frames = (batches + 1) * work.batch
         recipe.train(recipe.Config(**settings | KINDS[work.kind] | changes, frames=frames, out=out))

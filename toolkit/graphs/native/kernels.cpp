@@ -6,12 +6,43 @@ typedef unsigned char u8;
 
 enum Type { FLOAT32, FLOAT64, INT64, INT32, BOOL, UINT8 };
 enum Operation {
-    COPY, ADD, SUB, MUL, DIV, MAX, MIN, POW, EQ, NE, LT, LE, WHERE, LERP, ABS, SQRT, EXP, EXPM1, TANH,
-    SIGMOID, LOG, LOG1P, TANH_SLOPE, IF_ABOVE, GATHER, SCATTER, SCATTER_ADD, MATMUL,
+    COPY,
+    ADD,
+    SUB,
+    MUL,
+    DIV,
+    MAX,
+    MIN,
+    POW,
+    EQ,
+    NE,
+    LT,
+    LE,
+    WHERE,
+    LERP,
+    ABS,
+    SQRT,
+    EXP,
+    EXPM1,
+    TANH,
+    SIGMOID,
+    LOG,
+    LOG1P,
+    TANH_SLOPE,
+    IF_ABOVE,
+    GATHER,
+    SCATTER,
+    SCATTER_ADD,
+    MATMUL,
 };
 
-struct Operand { i64 slot, offset, type, stride[4]; };  // the offset and strides are in bytes
-struct Instruction { i64 operation, type, count, limit, step, size[4]; Operand operand[4]; };  // output first
+struct Operand {
+    i64 slot, offset, type, stride[4];
+};  // the offset and strides are in bytes
+struct Instruction {
+    i64 operation, type, count, limit, step, size[4];
+    Operand operand[4];
+};  // output first
 
 #if defined(__AVX512F__)
 constexpr int LANES = 16, MOST_VECTORS = 4;
@@ -29,10 +60,19 @@ constexpr int BLOCK = 512;
 // Elementwise operations
 
 INLINE Vector splat(float x) { return x - Vector{}; }
-template <class T> INLINE T pick(bool yes, T a, T b) { return yes ? a : b; }
+template <class T>
+INLINE T pick(bool yes, T a, T b) {
+    return yes ? a : b;
+}
 INLINE Vector pick(Bits yes, Vector a, Vector b) { return (Vector)((yes & (Bits)a) | (~yes & (Bits)b)); }
-template <class T> INLINE T larger(T a, T b) { return pick(a > b, a, pick(a != a, a, b)); }  // NaN wins
-template <class T> INLINE T smaller(T a, T b) { return pick(a < b, a, pick(a != a, a, b)); }
+template <class T>
+INLINE T larger(T a, T b) {
+    return pick(a > b, a, pick(a != a, a, b));
+}  // NaN wins
+template <class T>
+INLINE T smaller(T a, T b) {
+    return pick(a < b, a, pick(a != a, a, b));
+}
 
 // e^x is 2 * half * (1 + rest), where half is a power of two. The rest is a Taylor series within ±ln(2) / 2.
 INLINE Vector exponential(Vector x, Vector &half) {
@@ -56,91 +96,156 @@ INLINE Vector tanh_of(Vector x) {
 INLINE double exp_of(double x) { return __builtin_exp(x); }
 INLINE double tanh_of(double x) { return __builtin_tanh(x); }
 
-// Rows of `n` elements, in whole vectors. An operand moves by its `next` for each row, and stays if it is `one`.
-template <class T> struct Rows { i64 rows, n; T *at[4]; i64 next[4]; bool one[4]; };
+// Rows of `n` elements, in whole vectors. An operand moves by its `next` for each row, and stays if it is
+// `one`.
+template <class T>
+struct Rows {
+    i64 rows, n;
+    T *at[4];
+    i64 next[4];
+    bool one[4];
+};
 
 // V is a vector of floats, or one number.
-template <class V, class T, class F> INLINE void each(const Rows<T> &given, F f) {
+template <class V, class T, class F>
+INLINE void each(const Rows<T> &given, F f) {
     constexpr i64 width = sizeof(V) / sizeof(T);
     Rows<T> r = given;
-    for (int o = 2; o < 4; o++) if (!r.at[o]) r.at[o] = r.at[1], r.one[o] = true;  // not used
-    for (i64 row = 0; row < r.rows; row++) for (i64 i = 0; i < r.n; i += width) {
-        auto at = [&](int o) { V v; __builtin_memcpy(&v, r.at[o] + row * r.next[o] + (i & -i64(!r.one[o])), sizeof v); return v; };
-        const V result = f(at(1), at(2), at(3));
-        __builtin_memcpy(r.at[0] + row * r.next[0] + i, &result, sizeof result);
-    }
+    for (int o = 2; o < 4; o++)
+        if (!r.at[o]) r.at[o] = r.at[1], r.one[o] = true;  // not used
+    for (i64 row = 0; row < r.rows; row++)
+        for (i64 i = 0; i < r.n; i += width) {
+            auto at = [&](int o) {
+                V v;
+                __builtin_memcpy(&v, r.at[o] + row * r.next[o] + (i & -i64(!r.one[o])), sizeof v);
+                return v;
+            };
+            const V result = f(at(1), at(2), at(3));
+            __builtin_memcpy(r.at[0] + row * r.next[0] + i, &result, sizeof result);
+        }
 }
 
-#define BY_LIBM(NAME, ARGUMENTS) \
+#define BY_LIBM(NAME, ARGUMENTS)                                                       \
     INLINE double NAME##_of(double a, double b) { return __builtin_##NAME ARGUMENTS; } \
-    INLINE Vector NAME##_of(Vector all_a, Vector all_b) { \
-        Vector all; \
-        _Pragma("omp simd") for (int i = 0; i < LANES; i++) { \
-            const float a = all_a[i], b = all_b[i]; \
-            all[i] = __builtin_##NAME##f ARGUMENTS; \
-        } \
-        return all; \
+    INLINE Vector NAME##_of(Vector all_a, Vector all_b) {                              \
+        Vector all;                                                                    \
+        _Pragma("omp simd") for (int i = 0; i < LANES; i++) {                          \
+            const float a = all_a[i], b = all_b[i];                                    \
+            all[i] = __builtin_##NAME##f ARGUMENTS;                                    \
+        }                                                                              \
+        return all;                                                                    \
     }
-BY_LIBM(sqrt, (a)) BY_LIBM(log, (a)) BY_LIBM(log1p, (a)) BY_LIBM(expm1, (a)) BY_LIBM(pow, (a, b))
+BY_LIBM(sqrt, (a))
+BY_LIBM(log, (a))
+BY_LIBM(log1p, (a))
+BY_LIBM(expm1, (a))
+BY_LIBM(pow, (a, b))
 
-template <class V, class T> static void apply(i64 operation, const Rows<T> &rows) {
+template <class V, class T>
+static void apply(i64 operation, const Rows<T> &rows) {
     const V zero = {}, one = zero + 1;
-#define CASE(NAME, VALUE) case NAME: return each<V>(rows, [&](V a, V b, V c) -> V { return VALUE; });
+#define CASE(NAME, VALUE) \
+    case NAME: return each<V>(rows, [&](V a, V b, V c) -> V { return VALUE; });
     switch (operation) {
-        CASE(COPY, a) CASE(ADD, a + b) CASE(SUB, a - b) CASE(MUL, a * b)
-        CASE(MAX, larger(a, b)) CASE(MIN, smaller(a, b)) CASE(ABS, pick(a <= zero, zero - a, a))
-        CASE(EQ, pick(a == b, one, zero)) CASE(NE, pick(a != b, one, zero))
-        CASE(LT, pick(a < b, one, zero)) CASE(LE, pick(a <= b, one, zero))
+        CASE(COPY, a)
+        CASE(ADD, a + b)
+        CASE(SUB, a - b)
+        CASE(MUL, a * b)
+        CASE(MAX, larger(a, b))
+        CASE(MIN, smaller(a, b))
+        CASE(ABS, pick(a <= zero, zero - a, a))
+        CASE(EQ, pick(a == b, one, zero))
+        CASE(NE, pick(a != b, one, zero))
+        CASE(LT, pick(a < b, one, zero))
+        CASE(LE, pick(a <= b, one, zero))
         CASE(WHERE, pick(a != zero, b, c))
     }
     if constexpr (T(0.5) != 0) switch (operation) {
-        CASE(DIV, a / b) CASE(LERP, pick(c + c < one, a + c * (b - a), b - (one - c) * (b - a)))
-        CASE(EXP, exp_of(a)) CASE(TANH, tanh_of(a)) CASE(SIGMOID, one / (one + exp_of(-a)))
-        CASE(SQRT, sqrt_of(a, b)) CASE(POW, pow_of(a, b)) CASE(EXPM1, expm1_of(a, b))
-        CASE(LOG, log_of(a, b)) CASE(LOG1P, log1p_of(a, b))
-        CASE(TANH_SLOPE, a * (one - b * b)) CASE(IF_ABOVE, pick(b <= c, zero, a))
+            CASE(DIV, a / b)
+            CASE(LERP, pick(c + c < one, a + c * (b - a), b - (one - c) * (b - a)))
+            CASE(EXP, exp_of(a))
+            CASE(TANH, tanh_of(a))
+            CASE(SIGMOID, one / (one + exp_of(-a)))
+            CASE(SQRT, sqrt_of(a, b))
+            CASE(POW, pow_of(a, b))
+            CASE(EXPM1, expm1_of(a, b))
+            CASE(LOG, log_of(a, b))
+            CASE(LOG1P, log1p_of(a, b))
+            CASE(TANH_SLOPE, a * (one - b * b))
+            CASE(IF_ABOVE, pick(b <= c, zero, a))
+        }
+}
+
+template <class T>
+static void load(T *to, const char *from, i64 type, i64 stride, i64 n) {
+    if (sizeof(T) == 4 && type == FLOAT32 && stride == 4 && n >= LANES)
+        return (void)__builtin_memcpy(to, from, 4 * n);
+#define LOAD(NAME, S)                                                           \
+    case NAME:                                                                  \
+        for (i64 i = 0; i < n; i++) to[i] = T(*(const S *)(from + i * stride)); \
+        break;
+    switch (type) {
+        LOAD(FLOAT32, float)
+        LOAD(FLOAT64, double)
+        LOAD(INT64, i64)
+        LOAD(INT32, int)
+        LOAD(BOOL, u8)
+        LOAD(UINT8, u8)
     }
 }
 
-template <class T> static void load(T *to, const char *from, i64 type, i64 stride, i64 n) {
-    if (sizeof(T) == 4 && type == FLOAT32 && stride == 4 && n >= LANES) return (void)__builtin_memcpy(to, from, 4 * n);
-#define LOAD(NAME, S) case NAME: for (i64 i = 0; i < n; i++) to[i] = T(*(const S *)(from + i * stride)); break;
-    switch (type) { LOAD(FLOAT32, float) LOAD(FLOAT64, double) LOAD(INT64, i64) LOAD(INT32, int) LOAD(BOOL, u8) LOAD(UINT8, u8) }
-}
-
-template <class T> static void store(const T *from, char *to, i64 type, i64 stride, i64 n) {
-#define STORE(NAME, S) case NAME: for (i64 i = 0; i < n; i++) *(S *)(to + i * stride) = S(from[i]); break;
-    switch (type) { STORE(FLOAT32, float) STORE(FLOAT64, double) STORE(INT64, i64) STORE(INT32, int) STORE(BOOL, bool) STORE(UINT8, u8) }
+template <class T>
+static void store(const T *from, char *to, i64 type, i64 stride, i64 n) {
+#define STORE(NAME, S)                                                    \
+    case NAME:                                                            \
+        for (i64 i = 0; i < n; i++) *(S *)(to + i * stride) = S(from[i]); \
+        break;
+    switch (type) {
+        STORE(FLOAT32, float)
+        STORE(FLOAT64, double)
+        STORE(INT64, i64)
+        STORE(INT32, int)
+        STORE(BOOL, bool)
+        STORE(UINT8, u8)
+    }
 }
 
 // Calls `f` with where each operand begins, for each place along the first two of the four dimensions.
-template <class F> INLINE void each_plane(const Instruction &it, char *const *slots, F f) {
+template <class F>
+INLINE void each_plane(const Instruction &it, char *const *slots, F f) {
     char *plane[4];
-    for (i64 i = 0; i < it.size[0]; i++) for (i64 j = 0; j < it.size[1]; j++) {
-        for (int o = 0; o < it.count; o++) {
-            const Operand &own = it.operand[o];
-            plane[o] = slots[own.slot] + own.offset + i * own.stride[0] + j * own.stride[1];
+    for (i64 i = 0; i < it.size[0]; i++)
+        for (i64 j = 0; j < it.size[1]; j++) {
+            for (int o = 0; o < it.count; o++) {
+                const Operand &own = it.operand[o];
+                plane[o] = slots[own.slot] + own.offset + i * own.stride[0] + j * own.stride[1];
+            }
+            f(plane);
         }
-        f(plane);
-    }
 }
 
 // An operand is used where it lies if it can be. Any other goes through `spare`, a block at a time.
-template <class V, class T> static void elementwise(const Instruction &it, char *const *slots) {
+template <class V, class T>
+static void elementwise(const Instruction &it, char *const *slots) {
     constexpr i64 width = sizeof(V) / sizeof(T);
     alignas(64) T spare[4][BLOCK];
     auto is_one = [&](int o) { return o && !it.operand[o].stride[3] && !it.operand[o].stride[2]; };
-    auto is_dense = [&](int o) { return it.operand[o].type == it.type && it.operand[o].stride[3] == sizeof(T); };
+    auto is_dense = [&](int o) {
+        return it.operand[o].type == it.type && it.operand[o].stride[3] == sizeof(T);
+    };
     bool all_direct = true;
     for (int o = 0; o < it.count; o++) all_direct &= is_one(o) || is_dense(o);
     each_plane(it, slots, [&](char **plane) {
         for (i64 done = 0, n; done < it.size[3]; done += n) {
             n = all_direct ? it.size[3] - done : smaller<i64>(it.size[3] - done, BLOCK);
             n -= n > width ? n % width : 0;
-            const i64 padded = n < width ? width : n, most = all_direct && n == padded ? it.size[2] : BLOCK / padded;
+            const i64 padded = n < width ? width : n,
+                      most = all_direct && n == padded ? it.size[2] : BLOCK / padded;
             for (i64 row = 0; row < it.size[2]; row += most) {
                 Rows<T> r = {smaller(most, it.size[2] - row), n};
-                auto first = [&](int o, i64 i) { return plane[o] + (row + i) * it.operand[o].stride[2] + done * it.operand[o].stride[3]; };
+                auto first = [&](int o, i64 i) {
+                    return plane[o] + (row + i) * it.operand[o].stride[2] + done * it.operand[o].stride[3];
+                };
                 for (int o = 0; o < it.count; o++) {
                     const Operand &own = it.operand[o];
                     const bool direct = is_dense(o) && n == padded;
@@ -150,47 +255,57 @@ template <class V, class T> static void elementwise(const Instruction &it, char 
                         load(spare[o], plane[o], own.type, 0, 1);
                         const V all = spare[o][0] - V{};
                         __builtin_memcpy(spare[o], &all, sizeof all);
-                    } else if (o && !direct) for (i64 i = 0; i < r.rows; i++) {
-                        if (n < width) __builtin_memset(spare[o] + i * padded, 0, sizeof(V));
-                        load(spare[o] + i * padded, first(o, i), own.type, own.stride[3], n);
-                    }
+                    } else if (o && !direct)
+                        for (i64 i = 0; i < r.rows; i++) {
+                            if (n < width) __builtin_memset(spare[o] + i * padded, 0, sizeof(V));
+                            load(spare[o] + i * padded, first(o, i), own.type, own.stride[3], n);
+                        }
                 }
                 apply<V>(it.operation, r);
-                if (r.at[0] == spare[0]) for (i64 i = 0; i < r.rows; i++)
-                    store(spare[0] + i * padded, first(0, i), it.operand[0].type, it.operand[0].stride[3], n);
+                if (r.at[0] == spare[0])
+                    for (i64 i = 0; i < r.rows; i++)
+                        store(spare[0] + i * padded, first(0, i), it.operand[0].type, it.operand[0].stride[3],
+                              n);
             }
         }
     });
 }
 
-// The output, which does not move along some dimensions, takes in the last operand. It is also the first input.
-template <class V, class T> static void reduce(const Instruction &it, char *const *slots) {
+// The output, which does not move along some dimensions, takes in the last operand. It is also the first
+// input.
+template <class V, class T>
+static void reduce(const Instruction &it, char *const *slots) {
     constexpr i64 width = sizeof(V) / sizeof(T);
     const Operand &out = it.operand[0], &in = it.operand[2];
     if (out.stride[3] && out.type == it.type && out.stride[3] == sizeof(T) && it.size[3] % width == 0)
         return elementwise<V, T>(it, slots);
-    auto join = [&](T a, T b) { return it.operation == ADD ? a + b : it.operation == MAX ? larger(a, b) : smaller(a, b); };
+    auto join = [&](T a, T b) {
+        return it.operation == ADD ? a + b : it.operation == MAX ? larger(a, b) : smaller(a, b);
+    };
     alignas(64) T values[BLOCK], totals[BLOCK];
     each_plane(it, slots, [&](char **plane) {
-        for (i64 row = 0; row < it.size[2]; row++) for (i64 done = 0; done < it.size[3]; done += BLOCK) {
-            char *to = plane[0] + row * out.stride[2] + done * out.stride[3];
-            i64 n = smaller<i64>(it.size[3] - done, BLOCK);
-            const i64 kept = out.stride[3] ? n : 1;
-            load(values, plane[2] + row * in.stride[2] + done * in.stride[3], in.type, in.stride[3], n);
-            load(totals, to, out.type, out.stride[3], kept);
-            if (kept > 1) for (i64 i = 0; i < n; i++) totals[i] = join(totals[i], values[i]);
-            else {  // in pairs, which keeps a long sum precise
-                for (i64 half; (half = n / (2 * width) * width) >= 8; n -= half)
-                    apply<V>(it.operation, Rows<T>{1, half, {values, values, values + n - half}});
-                for (i64 i = 1; i < n; i++) values[0] = join(values[0], values[i]);
-                totals[0] = join(totals[0], values[0]);
+        for (i64 row = 0; row < it.size[2]; row++)
+            for (i64 done = 0; done < it.size[3]; done += BLOCK) {
+                char *to = plane[0] + row * out.stride[2] + done * out.stride[3];
+                i64 n = smaller<i64>(it.size[3] - done, BLOCK);
+                const i64 kept = out.stride[3] ? n : 1;
+                load(values, plane[2] + row * in.stride[2] + done * in.stride[3], in.type, in.stride[3], n);
+                load(totals, to, out.type, out.stride[3], kept);
+                if (kept > 1)
+                    for (i64 i = 0; i < n; i++) totals[i] = join(totals[i], values[i]);
+                else {  // in pairs, which keeps a long sum precise
+                    for (i64 half; (half = n / (2 * width) * width) >= 8; n -= half)
+                        apply<V>(it.operation, Rows<T>{1, half, {values, values, values + n - half}});
+                    for (i64 i = 1; i < n; i++) values[0] = join(values[0], values[i]);
+                    totals[0] = join(totals[0], values[0]);
+                }
+                store(totals, to, out.type, out.stride[3], kept);
             }
-            store(totals, to, out.type, out.stride[3], kept);
-        }
     });
 }
 
-template <class V, class T> static void arithmetic(const Instruction &it, char *const *slots) {
+template <class V, class T>
+static void arithmetic(const Instruction &it, char *const *slots) {
     bool reduces = false;
     for (int d = 0; d < 4; d++) reduces |= it.size[d] > 1 && !it.operand[0].stride[d];
     (reduces ? reduce<V, T> : elementwise<V, T>)(it, slots);
@@ -200,39 +315,55 @@ template <class V, class T> static void arithmetic(const Instruction &it, char *
 static bool indexed(const Instruction &it, char *const *slots) {
     bool is_within = true;
     each_plane(it, slots, [&](char **plane) {
-        for (i64 row = 0; row < it.size[2]; row++) for (i64 i = 0; i < it.size[3]; i++) {
-            auto at = [&](int o) { return plane[o] + row * it.operand[o].stride[2] + i * it.operand[o].stride[3]; };
-            char *to = at(0), *from = at(1);
-            const i64 index = *(i64 *)at(2);
-            if (index < 0 || index >= it.limit) is_within = false;
-            else if (it.operation == GATHER) *(float *)to = *(float *)(from + index * it.step);
-            else if (it.operation == SCATTER) *(float *)(to + index * it.step) = *(float *)from;
-            else *(float *)(to + index * it.step) += *(float *)from;
-        }
+        for (i64 row = 0; row < it.size[2]; row++)
+            for (i64 i = 0; i < it.size[3]; i++) {
+                auto at = [&](int o) {
+                    return plane[o] + row * it.operand[o].stride[2] + i * it.operand[o].stride[3];
+                };
+                char *to = at(0), *from = at(1);
+                const i64 index = *(i64 *)at(2);
+                if (index < 0 || index >= it.limit)
+                    is_within = false;
+                else if (it.operation == GATHER)
+                    *(float *)to = *(float *)(from + index * it.step);
+                else if (it.operation == SCATTER)
+                    *(float *)(to + index * it.step) = *(float *)from;
+                else
+                    *(float *)(to + index * it.step) += *(float *)from;
+            }
     });
     return is_within;
 }
 
-// Matrix products. The sizes are batch, rows, columns and depth, and the operands output, left, right and bias.
+// Matrix products. The sizes are batch, rows, columns and depth, and the operands output, left, right and
+// bias.
 
 constexpr int ROWS = 4, DEPTH = 256;
-struct Panel { const char *left, *right; i64 left_row, left_step, right_step, depth; };
+struct Panel {
+    const char *left, *right;
+    i64 left_row, left_step, right_step, depth;
+};
 
-template <int VECTORS> static void tile(const Panel &p, const i64 *row_of, Vector (*sums)[MOST_VECTORS]) {
+template <int VECTORS>
+static void tile(const Panel &p, const i64 *row_of, Vector (*sums)[MOST_VECTORS]) {
     Vector own[ROWS][VECTORS];
     const char *left[ROWS], *right = p.right;
     UNROLLED for (int r = 0; r < ROWS; r++) {
         left[r] = p.left + row_of[r] * p.left_row;
-        UNROLLED for (int v = 0; v < VECTORS; v++) own[r][v] = sums[r][v];
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            own[r][v] = sums[r][v];
     }
-    for (i64 k = 0, at = 0; k < p.depth; k++, at += p.left_step, right += p.right_step)
-        UNROLLED for (int r = 0; r < ROWS; r++)
-            UNROLLED for (int v = 0; v < VECTORS; v++) own[r][v] += *(const float *)(left[r] + at) * ((const Vector *)right)[v];
-    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = own[r][v];
+    for (i64 k = 0, at = 0; k < p.depth; k++, at += p.left_step, right += p.right_step) UNROLLED
+        for (int r = 0; r < ROWS; r++) UNROLLED
+            for (int v = 0; v < VECTORS; v++)
+                own[r][v] += *(const float *)(left[r] + at) * ((const Vector *)right)[v];
+    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED
+        for (int v = 0; v < VECTORS; v++) sums[r][v] = own[r][v];
 }
 
 static void read_row(Vector *to, int vectors, const char *from, i64 stride, i64 n) {
-    if (stride == 4 && n == vectors * LANES) for (int v = 0; v < vectors; v++) to[v] = ((const Vector *)from)[v];
+    if (stride == 4 && n == vectors * LANES)
+        for (int v = 0; v < vectors; v++) to[v] = ((const Vector *)from)[v];
     else {
         for (int v = 0; v < vectors; v++) to[v] = Vector{};
         for (i64 i = 0; i < n; i++) ((float *)to)[i] = *(const float *)(from + i * stride);
@@ -243,36 +374,46 @@ static void matmul(const Instruction &it, char *const *slots) {
     const Operand &out = it.operand[0], &left = it.operand[1], &right = it.operand[2];
     const i64 rows = it.size[1], columns = it.size[2], depth = it.size[3];
     alignas(64) Vector packed[DEPTH * MOST_VECTORS], sums[ROWS][MOST_VECTORS];
-    for (i64 b = 0; b < it.size[0]; b++) for (i64 j = 0, n; j < columns; j += n) for (i64 k = 0; k < depth; k += DEPTH) {
-        auto at = [&](const Operand &o, i64 row, i64 column) {
-            return slots[o.slot] + o.offset + b * o.stride[0] + row * o.stride[1] + column * o.stride[2];
-        };
-        const int vectors = columns - j > 2 * LANES ? MOST_VECTORS : columns - j > LANES ? 2 : 1;
-        n = columns - j < vectors * LANES ? columns - j : vectors * LANES;
-        const bool is_whole = n == vectors * LANES;
-        Panel p = {at(left, 0, k), at(right, k, j), left.stride[1], left.stride[2], right.stride[1], smaller<i64>(depth - k, DEPTH)};
-        if (!is_whole || right.stride[2] != 4) {
-            for (i64 d = 0; d < p.depth; d++) read_row(packed + d * vectors, vectors, at(right, k + d, j), right.stride[2], n);
-            p.right = (const char *)packed, p.right_step = vectors * sizeof(Vector);
-        }
-        const Operand &start = k ? out : it.operand[3];
-        alignas(64) Vector shared[MOST_VECTORS];
-        read_row(shared, vectors, at(start, 0, j), start.stride[2], n);
-        for (i64 i = 0; i < rows; i += ROWS) {
-            i64 row_of[ROWS];
-            for (int r = 0; r < ROWS; r++) {
-                row_of[r] = smaller(i + r, rows - 1);
-                if (start.stride[1]) read_row(sums[r], vectors, at(start, row_of[r], j), start.stride[2], n);
-                else UNROLLED for (int v = 0; v < MOST_VECTORS; v++) sums[r][v] = shared[v];
+    for (i64 b = 0; b < it.size[0]; b++)
+        for (i64 j = 0, n; j < columns; j += n)
+            for (i64 k = 0; k < depth; k += DEPTH) {
+                auto at = [&](const Operand &o, i64 row, i64 column) {
+                    return slots[o.slot] + o.offset + b * o.stride[0] + row * o.stride[1] +
+                           column * o.stride[2];
+                };
+                const int vectors = columns - j > 2 * LANES ? MOST_VECTORS : columns - j > LANES ? 2 : 1;
+                n = columns - j < vectors * LANES ? columns - j : vectors * LANES;
+                const bool is_whole = n == vectors * LANES;
+                Panel p = {at(left, 0, k), at(right, k, j), left.stride[1],
+                           left.stride[2], right.stride[1], smaller<i64>(depth - k, DEPTH)};
+                if (!is_whole || right.stride[2] != 4) {
+                    for (i64 d = 0; d < p.depth; d++)
+                        read_row(packed + d * vectors, vectors, at(right, k + d, j), right.stride[2], n);
+                    p.right = (const char *)packed, p.right_step = vectors * sizeof(Vector);
+                }
+                const Operand &start = k ? out : it.operand[3];
+                alignas(64) Vector shared[MOST_VECTORS];
+                read_row(shared, vectors, at(start, 0, j), start.stride[2], n);
+                for (i64 i = 0; i < rows; i += ROWS) {
+                    i64 row_of[ROWS];
+                    for (int r = 0; r < ROWS; r++) {
+                        row_of[r] = smaller(i + r, rows - 1);
+                        if (start.stride[1])
+                            read_row(sums[r], vectors, at(start, row_of[r], j), start.stride[2], n);
+                        else UNROLLED
+                            for (int v = 0; v < MOST_VECTORS; v++) sums[r][v] = shared[v];
+                    }
+                    (vectors == 1 ? tile<1> : vectors == 2 ? tile<2> : tile<MOST_VECTORS>)(p, row_of, sums);
+                    for (int r = 0; r < ROWS && i + r < rows; r++) {
+                        char *to = at(out, i + r, j);
+                        if (is_whole && out.stride[2] == 4)
+                            for (int v = 0; v < vectors; v++) ((Vector *)to)[v] = sums[r][v];
+                        else
+                            for (i64 c = 0; c < n; c++)
+                                *(float *)(to + c * out.stride[2]) = ((float *)sums[r])[c];
+                    }
+                }
             }
-            (vectors == 1 ? tile<1> : vectors == 2 ? tile<2> : tile<MOST_VECTORS>)(p, row_of, sums);
-            for (int r = 0; r < ROWS && i + r < rows; r++) {
-                char *to = at(out, i + r, j);
-                if (is_whole && out.stride[2] == 4) for (int v = 0; v < vectors; v++) ((Vector *)to)[v] = sums[r][v];
-                else for (i64 c = 0; c < n; c++) *(float *)(to + c * out.stride[2]) = ((float *)sums[r])[c];
-            }
-        }
-    }
 }
 
 // Returns whether every index was within its tensor.
@@ -284,11 +425,16 @@ extern "C" bool run(const Instruction *table, i64 count, char *const *slots) {
 #endif
     bool is_within = true;
     for (const Instruction *it = table; it < table + count && is_within; it++) {
-        if (it->operation == MATMUL) matmul(*it, slots);
-        else if (it->operation >= GATHER) is_within = indexed(*it, slots);
-        else if (it->type == FLOAT32) arithmetic<Vector, float>(*it, slots);
-        else if (it->type == FLOAT64) arithmetic<double, double>(*it, slots);
-        else arithmetic<i64, i64>(*it, slots);
+        if (it->operation == MATMUL)
+            matmul(*it, slots);
+        else if (it->operation >= GATHER)
+            is_within = indexed(*it, slots);
+        else if (it->type == FLOAT32)
+            arithmetic<Vector, float>(*it, slots);
+        else if (it->type == FLOAT64)
+            arithmetic<double, double>(*it, slots);
+        else
+            arithmetic<i64, i64>(*it, slots);
     }
 #ifdef __SSE__
     __builtin_ia32_ldmxcsr(mode);

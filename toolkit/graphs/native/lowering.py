@@ -13,10 +13,8 @@ from toolkit.graphs.recording import tensors_in
 
 # Past these sizes a call to torch costs nothing beside the work, and torch can use several threads.
 _MOST_ELEMENTS, _MOST_MULTIPLICATIONS = 2**19, 2**23
-_SAME = {
-    name: name for name in ("add", "sub", "mul", "div", "abs", "sqrt", "exp", "expm1", "tanh", "sigmoid")
-}
-_SAME |= {name: name for name in ("log", "log1p", "where", "lerp", "pow")}
+_SAME = {name: name for name in ("mul", "div", "abs", "sqrt", "exp", "expm1", "tanh", "sigmoid")}
+_SAME |= {name: name for name in ("log", "log1p", "where", "lerp")}
 _SAME |= {"maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min"}
 _SAME |= {"tanh_backward": "tanh_slope", "threshold_backward": "if_above"}
 _ON_INTEGERS = {"copy", "add", "sub", "mul", "max", "min", "abs", "where", "eq", "ne", "lt", "le"}
@@ -50,7 +48,7 @@ class Lowering:
         if operation.namespace != "aten" or any(argument.is_out for argument in operation._schema.arguments):
             raise Unsupported
         for tensor in tensors_in([arguments, result]):
-            if tensor.dtype not in DTYPES or tensor.numel() > _MOST_ELEMENTS:
+            if not tensor.is_cpu or tensor.dtype not in DTYPES or tensor.numel() > _MOST_ELEMENTS:
                 raise Unsupported
         if result is None and name in _FOR_EACH:
             for index, out in enumerate(arguments["self"]):
