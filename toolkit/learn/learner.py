@@ -64,7 +64,8 @@ class Learner:
         self._optimizer = FlatOptimizer(trained, critic, config)
         self._gradient = torch.zeros_like(self._optimizer.tensors["weights"])
         is_small = len(self._gradient) <= _MOST_WEIGHTS_TO_PREPARE_INSIDE
-        self._inside, self._outside = (prepare, None) if is_small else (None, prepare)
+        self._inside = prepare if is_small else None
+        self._outside = None if is_small else prepare
         self._stepping = self._make_update(objective, None, updates, ranks)
         self._measuring = self._make_update(objective, self._gradient, updates, None)
         self._stepper = Stepper(self._optimizer, config, updates)
