@@ -96,9 +96,8 @@ def train(config: Config) -> Result:
             else:
                 batch = advantage(batch)
             played = batch.get(("collector", "mask"), None)  # some vector envs spend steps on resetting
-            batch["advantage"] = standardize(batch["advantage"], run.ranks, played) * batch.get(
-                "importance", 1
-            )
+            batch["advantage"] = standardize(batch["advantage"], run.ranks, played)
+            batch["advantage"] *= batch.get("importance", 1)
             buffer.empty()
             buffer.extend(learner.samples(batch, config.sequence))
             run.log(lr=lr, clip=clip, explained_variance=explained_variance(batch))

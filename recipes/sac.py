@@ -1,22 +1,30 @@
-"""SAC: an off-policy actor-critic for continuous actions, from stock TorchRL parts.
+"""SAC: an off-policy actor-critic for continuous or discrete actions. With --quantiles it is TQC.
 
 python recipes/sac.py --env Pendulum-v1
 """
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
-from torch import nn
+from torch import Tensor
+from torch.distributions import Categorical
 from torch.optim import Adam
-from torchrl.modules import MLP, ProbabilisticActor, TanhNormal
-from torchrl.objectives import SACLoss, SoftUpdate
+from torchrl.modules import ProbabilisticActor, TanhNormal
+from torchrl.objectives import DiscreteSACLoss, SACLoss, SoftUpdate, TQCLoss
 
+from toolkit import InputError
 from toolkit.collect import make_collector
 from toolkit.config import Env, setting
-from toolkit.learn import OffPolicyConfig, ReplayMemory, Update
-from toolkit.models import Features, Spaces
+from toolkit.learn import OffPolicyConfig, Replay, Update
+from toolkit.models import LastingNoise, Spaces, TensorDictAgent, perceptron
 from toolkit.run import Result, Run, main
+
+
+def for_box(config: Any, run: Run) -> str | bool:
+    return not run.env.spaces.continuous and "the actions are discrete"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,54 +34,80 @@ class Config(OffPolicyConfig):
     env: Env = "Pendulum-v1"
     ranks: int = setting(1, "Learner processes, one for each GPU.", least=1, most=1024, changeable=True)
     hidden: tuple[int, ...] = setting((256, 256), "Widths of the hidden layers.", least=1, most=65_536)
+    layer_norm: bool = setting(False, "Normalise the critics' hidden layers.")
     tau: float = setting(0.005, "How fast the target critics follow.", above=0, most=1)
-    temperature: float = setting(1.0, "First weight of the entropy bonus, which is then learned.", above=0)
-    target_entropy: float = setting(-1.0, "What the temperature aims for, for each action in [-1, 1].")
+    temperature: float = setting(1.0, "First weight of the entropy bonus.", above=0)
+    learn_temperature: bool = setting(True, "Move the temperature until the entropy is as asked.")
+    target_entropy: float = setting(-1.0, "That entropy, for each action in [-1, 1].", ignored=for_box)
+    entropy_share: float = setting(
+        0.3,
+        "That entropy for discrete actions, as a share of the most there can be.",
+        least=0,
+        most=1,
+        ignored=lambda config, run: run.env.spaces.continuous and "the actions are continuous",
+    )
+    noise_steps: float = setting(1.0, "Steps that exploration noise lasts.", least=1, ignored=for_box)
+    quantiles: int = setting(1, "Of the return, from each critic; TQC has 25.", least=1, most=1_000)
+    drop: int = setting(
+        2,
+        "How many of each critic's highest quantiles the target leaves out.",
+        least=0,
+        ignored=lambda config, run: config.quantiles == 1 and "--quantiles is 1",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if 1 < self.quantiles <= self.drop:
+            raise InputError(f"--drop {self.drop} leaves none of --quantiles {self.quantiles}. Lower it.")
+
+
+def masked(logits: Tensor, mask: Tensor) -> Tensor:
+    return logits.masked_fill(~mask, -1e8)  # with -inf, the entropy would be NaN
 
 
 def make_policy(spaces: Spaces, hidden: tuple[int, ...]) -> ProbabilisticActor:
-    bounds, features = spaces.bounds, Features(spaces)
-    layers = MLP(features.width, 2 * spaces.continuous, num_cells=hidden, activation_class=nn.ReLU)
-    body = TensorDictSequential(
-        TensorDictModule(features, spaces.keys, ["features"]),
-        TensorDictModule(nn.Sequential(layers, NormalParamExtractor()), ["features"], ["loc", "scale"]),
-        selected_out_keys=["loc", "scale"],
-    )
-    return ProbabilisticActor(
-        body,
-        ["loc", "scale"],
-        spec=spaces.action_spec,
-        distribution_class=TanhNormal,
-        distribution_kwargs=bounds,
-    )
+    if spaces.choices:
+        layers = [perceptron(spaces, hidden, spaces.options, ["logits"])]
+        layers += [TensorDictModule(masked, ["logits", "action_mask"], ["logits"])] * spaces.masked
+        return ProbabilisticActor(TensorDictSequential(*layers), ["logits"], distribution_class=Categorical)
+    bounds, keys = spaces.bounds, ["loc", "scale"]
+    body = perceptron(spaces, hidden, 2 * spaces.continuous, keys, NormalParamExtractor("exp"))
+    return ProbabilisticActor(body, keys, distribution_class=TanhNormal, distribution_kwargs=bounds)
 
 
-def make_critic(spaces: Spaces, hidden: tuple[int, ...]) -> TensorDictSequential:
-    features = Features(spaces, with_action=True)
-    layers = MLP(features.width, 1, num_cells=hidden, activation_class=nn.ReLU)
-    return TensorDictSequential(
-        TensorDictModule(features, [*spaces.keys, "action"], ["features"]),
-        TensorDictModule(layers, ["features"], ["state_action_value"]),
-    )
+def make_loss(agent: TensorDictAgent, config: Config) -> SACLoss | DiscreteSACLoss:
+    spaces, is_box = agent.spaces, bool(agent.spaces.continuous)
+    outputs, key = (config.quantiles, "state_action_value") if is_box else (spaces.options, "action_value")
+    critics = [  # given one critic, a loss would copy it and draw all its weights anew
+        perceptron(spaces, config.hidden, outputs, [key], with_action=is_box, layer_norm=config.layer_norm)
+        for _ in range(2)
+    ]
+    networks = (agent.policy, [critic.to(agent.device) for critic in critics])
+    options = {"alpha_init": config.temperature, "fixed_alpha": not config.learn_temperature}
+    options |= {"num_qvalue_nets": 2, "deactivate_vmap": spaces.has_images}
+    if not is_box:
+        if config.quantiles > 1:
+            raise InputError("--quantiles needs continuous actions. Leave it out, or use dqn.")
+        options["target_entropy"] = config.entropy_share * math.log(spaces.options)
+        return DiscreteSACLoss(*networks, action_space="categorical", loss_function="l2", **options)
+    low, high = spaces.bounds.values()
+    options["target_entropy"] = float((config.target_entropy + ((high - low) / 2).log()).sum())
+    if config.quantiles > 1:
+        return TQCLoss(*networks, top_quantiles_to_drop_per_net=config.drop, **options)
+    return SACLoss(*networks, loss_function="l2", **options)
 
 
 def train(config: Config) -> Result:
     with Run(config, train) as run:
         agent = run.make_agent(make_policy, hidden=config.hidden)
-        low, high = agent.spaces.bounds.values()
-        loss = SACLoss(
-            agent.policy,
-            # Given one critic, the loss would copy it and draw all its weights anew.
-            [make_critic(agent.spaces, config.hidden).to(run.device) for _ in range(2)],
-            loss_function="l2",
-            alpha_init=config.temperature,
-            target_entropy=float((config.target_entropy + ((high - low) / 2).log()).sum()),
-        )
+        loss = make_loss(agent, config)
         loss.make_value_estimator(gamma=config.gamma)
         targets = SoftUpdate(loss, tau=config.tau)
         optimizer = Adam(loss.parameters(), config.lr)
 
         def step(batch: TensorDict) -> TensorDict:
+            if "action_mask" in batch:  # fewer legal actions allow less entropy
+                loss.target_entropy.copy_(config.entropy_share * batch["action_mask"].sum(-1).log().mean())
             terms = loss(batch)  # each term's gradient reaches only its own network
             update.backward(terms["loss_actor"] + terms["loss_qvalue"] + terms["loss_alpha"])
             optimizer.step()
@@ -81,15 +115,16 @@ def train(config: Config) -> Result:
             return terms
 
         update = Update(step, config, optimizers=[optimizer], ranks=run.ranks)
-        replay = ReplayMemory(agent, config.replay_size, steps=1, ranks=run.ranks)
-        collector = make_collector(run.env, agent, config, run.ranks, random_frames=config.warm_up)
+        replay = Replay(agent, config, run.env, run.ranks)
+        lasts = config.noise_steps > 1 and agent.spaces.continuous
+        explorer = agent.exploring(LastingNoise(agent.spaces, config.noise_steps)) if lasts else agent
+        collector = make_collector(run.env, explorer, config, run.ranks, random_frames=config.warm_up)
         run.track(model=agent, learner=update, loss=loss, replay=replay)
 
         for batch in run.batches(collector):
-            replay.extend(batch.flatten())
-            if run.frames >= config.warm_up:
-                for sample in replay.samples(config.replay_ratio * batch.numel(), config.minibatch):
-                    run.log(update(sample))
+            replay.extend(batch)
+            for samples in replay.samples(config.minibatch):
+                run.log(update(samples, config.minibatch))
             run.log(replay_frames=replay.frames)
             collector.update_weights()
     return run.result

@@ -44,6 +44,10 @@ SMOOTH = {
     "errors": lambda x, y: sum(
         functional.mse_loss(x, y.detach(), reduction=r) for r in ("mean", "sum", "none")
     ),
+    "huber": lambda x, y: functional.smooth_l1_loss(x, y.detach(), reduction="none", beta=0.7) + y.abs(),
+    "whole rows of layer norm": lambda x, y: functional.layer_norm(
+        torch.cat([x, y] * 8, -1), [16 * x.shape[-1]], eps=0.1
+    ),
     "extremes": lambda x, y: x.min(0).values + y.max(-1, keepdim=True).values + x.amax((0, -1), keepdim=True),
     "joins": lambda x, y: torch.stack([torch.cat([x, y[:0], y]), torch.cat([y, x])], -1)[1::2, ..., 0],
     "gather": lambda x, y: x.gather(-1, places(y)) + x.gather(-1, places(y)[..., :1]),
@@ -98,7 +102,7 @@ def assert_like_torch(function, make_inputs, **tolerance):
             scale = float(wanted.double().nan_to_num(0, 0, 0).abs().max()) if wanted.numel() else 0
             close = {"atol": 2e-5 * (1 + scale), "rtol": 0} if wanted.is_floating_point() else {}
             torch.testing.assert_close(got, wanted, equal_nan=True, **close | tolerance)
-    rehearsal = program._Rehearsal(traced.graph)
+    rehearsal = program._Rehearsal(traced.graph, lowering.Lowering())
     rehearsal.play(copies(example))
     return {str(step.operation) for step in rehearsal.steps if isinstance(step, program._Call)}
 
@@ -145,6 +149,24 @@ def test_products_of_any_size_and_order(rows, columns, depth, flips_left, flips_
     assert_like_torch(lambda *three: [torch.addmm(*three)], make_inputs)
 
 
+@pytest.mark.parametrize("flips", [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize("sizes", [(96, 128, 96), (101, 600, 130)])
+def test_bfloat16_rounds_the_inputs_of_wide_products_and_nothing_else(sizes, flips):
+    def matrix(rows, columns, is_flipped):
+        values = torch.randn(2, columns, rows).mT if is_flipped else torch.randn(2, rows, columns)
+        return (values.relu().view(torch.int32) | 1).view(torch.float32)  # so that none is a tie
+
+    torch.manual_seed(0)
+    inputs = [torch.randn(sizes[2]), matrix(*sizes[:2], flips[0]), matrix(*sizes[1:], flips[1])]
+    traced = trace(lambda bias, a, b: [torch.baddbmm(bias, a, b), a[:, :5] @ b], inputs)
+    wide, narrow = Program(traced.graph, inputs, bfloat16=True)(*inputs)
+    bias, left, right = inputs
+    torch.testing.assert_close(
+        wide, bias + left.bfloat16().float() @ right.bfloat16().float(), atol=1e-3, rtol=0
+    )
+    torch.testing.assert_close(narrow, left[:, :5] @ right, atol=1e-3, rtol=0)
+
+
 def test_curves_are_right_to_a_few_last_bits_and_keep_nan_and_infinity():
     edges = torch.tensor([math.nan, math.inf, -math.inf, 0, 1e-30, 88.7, 88.8, 200, -200, 1e30, -1e30])
     small = torch.logspace(-8, 0, 500)
@@ -157,7 +179,7 @@ def test_curves_are_right_to_a_few_last_bits_and_keep_nan_and_infinity():
 
 
 def test_large_operations_are_left_to_torch(monkeypatch):
-    monkeypatch.setattr(lowering, "_MOST_MULTIPLICATIONS", 100)
+    monkeypatch.setattr(lowering, "_MOST_ON_ONE_THREAD", 100)
     make_inputs = functools.partial(random_pair, (8, 16))
     assert assert_like_torch(NATIVE["linear"], make_inputs) == {"aten.addmm.default", "aten.mm.default"}
 
@@ -178,6 +200,7 @@ def test_narrower_vectors_give_the_same_results(processor, monkeypatch):
     monkeypatch.setattr(library, "_FLAGS", [*library._FLAGS, f"-march={processor}"])
     for name in NATIVE:
         test_each_operation_equals_torchs_in_every_layout(name)
+    test_bfloat16_rounds_the_inputs_of_wide_products_and_nothing_else((96, 128, 96), (False, True))
 
 
 @pytest.mark.slow

@@ -64,7 +64,7 @@ def test_a_replay_memory_is_saved_as_it_was_when_the_rest_was_copied(before, aft
     assert read()["written"] == before
     if before:
         assert read()["rows"]["number"].tolist() == expected["rows"]["number"].tolist()
-    monkeypatch.setattr(replay, "_DRAWN_AT_ONCE", 0)  # too much to keep
+    monkeypatch.setattr(replay, "_MOST_KEPT", 0)  # too much to keep
     add(range(5))
     assert read()["written"] == before + after + 5
 

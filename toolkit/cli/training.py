@@ -64,7 +64,7 @@ def resume_command(arguments: Sequence[str]) -> None:
     require_trust(stored, given, given.get("trust_code", False), recipe.Config)
     config = recipe.Config(**layered(stored, given) | {"out": out.path, "resume": True})
     if not in_place:
-        out.start_from(checkpoint)
+        out.start_from(checkpoint, own)
     try:
         report(recipe.train(config))
     except Exception:

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -101,9 +102,10 @@ class EnvBatch:
                 observation, reward, is_terminal, is_cut, info = self._envs[row].step(env_actions[row])
                 write(observation, observations, row)
                 rewards[row] = reward = float(reward)
-                # Nothing is chosen after the end, so a final observation needs no mask.
                 if (read_mask := self._mask_readers[row]) and not (is_terminal or is_cut):
                     observations[MASK][row] = self.spaces.mask_row(read_mask(observation, info))
+                elif read_mask and not is_terminal:
+                    self._write_final_mask(observations[MASK][row], read_mask, observation, info)
             except Exception as error:
                 error.add_note(
                     f"Raised by env {self.first_index + row} at step {lengths[row]} of an episode."
@@ -161,6 +163,12 @@ class EnvBatch:
     def close(self) -> None:
         envs, self._envs = self._envs, []
         close_all(env.close for env in envs)
+
+    def _write_final_mask(self, into: np.ndarray, read: MaskReader, observation: Any, info: dict) -> None:
+        """A target chooses an action after a time limit. The env need not give a mask there."""
+        with suppress(Exception):
+            if self.spaces.allows_an_action(mask := self.spaces.mask_row(read(observation, info))):
+                into[:] = mask
 
     def _require_usable(self, arrays: Arrays, acting: np.ndarray | bool) -> None:
         """Stop on numbers that are not finite, or a mask that leaves an `acting` env no action."""

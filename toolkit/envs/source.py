@@ -21,7 +21,7 @@ from toolkit.envs.masks import mask_reader
 from toolkit.envs.plain import PlainEnv
 from toolkit.envs.pool import PoolVector
 from toolkit.envs.returns import Conforming, ConformingVector, takes
-from toolkit.envs.scores import Scored, Tally, normalizes_observations, with_own_score
+from toolkit.envs.scores import Scored, Tally, layers, normalizes_observations, with_own_score
 from toolkit.envs.single import SingleEnv
 from toolkit.envs.transforms import TransformState, transforms_of
 from toolkit.envs.wrappers import Wrapper, resolve_wrappers
@@ -77,6 +77,12 @@ class EnvSource:
             trial = self._make_trial()
             held.callback(close_all, [trial.close])
             self._first = _innermost(trial)
+            self.goal_rules = {
+                name: rule
+                for owner in [self._first, *reversed(list(layers(trial)))]
+                for name in ("compute_reward", "compute_terminated")
+                if (rule := getattr(owner, name, None))
+            }
             self.normalizes_observations = normalizes_observations(getattr(trial.unwrapped, "vector", trial))
             inner = _torchrl_env(trial.unwrapped)
             self.is_torchrl = inner is not None
@@ -122,7 +128,7 @@ class EnvSource:
         return source
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_first": None}  # the trial env stays here
+        return vars(self) | {"_first": None, "goal_rules": {}}  # the trial env stays here
 
     def for_evaluation(self, max_episode_steps: int | None = None) -> "EnvSource":
         """A source whose envs are told, if they have `use_for_evaluation`, that they are evaluating."""

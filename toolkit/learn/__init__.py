@@ -8,13 +8,14 @@ from toolkit.learn.advantages import (
     standardize,
 )
 from toolkit.learn.learner import Learner
-from toolkit.learn.off_policy import OffPolicyConfig
+from toolkit.learn.off_policy import OffPolicyConfig, Replay
 from toolkit.learn.replay import ReplayMemory, batch_buffer, passes
 from toolkit.learn.update import Update
 
 __all__ = [
     "Learner",
     "OffPolicyConfig",
+    "Replay",
     "ReplayMemory",
     "Update",
     "add_values",

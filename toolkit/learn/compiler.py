@@ -11,11 +11,13 @@ from toolkit.graphs.native import NoKernels, Program
 from toolkit.graphs.tracing import NotTraced, first_line
 
 
-def compile_graph(graph: torch.fx.GraphModule, example: Sequence[Tensor]) -> TensorFunction:
+def compile_graph(
+    graph: torch.fx.GraphModule, example: Sequence[Tensor], bfloat16: bool = False
+) -> TensorFunction:
     """`graph` for inputs shaped like `example`. It may change its inputs in place; `example` is kept."""
     is_on_cpu = all(tensor.is_cpu for tensor in example)
     try:
-        return Program(graph, example) if is_on_cpu else _with_inductor(graph, example)
+        return Program(graph, example, bfloat16) if is_on_cpu else _with_inductor(graph, example)
     except NoKernels:
         raise
     except Exception as error:

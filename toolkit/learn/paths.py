@@ -1,5 +1,6 @@
 """Which way an update runs: eagerly or compiled, and as a CUDA graph or not."""
 
+import functools
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from torch import Tensor, fx
 from toolkit.errors import notice
 from toolkit.graphs.closure import Closure
 from toolkit.graphs.gpu import CudaGraph, TensorFunction
-from toolkit.graphs.native import NoKernels
+from toolkit.graphs.native import NoKernels, has_wide_matrices
 from toolkit.graphs.stages import cut, in_stages
 from toolkit.graphs.tracing import NotTraced, Traced, trace
 from toolkit.learn.compiler import compile_graph
@@ -38,7 +39,7 @@ class Paths:
     """Calls `run(batch)` by the fastest way that is allowed and that gives what the eager call gives.
 
     `step` is the user's function within `run`. `mean` is what `across_ranks` does. `compiles_on`
-    are types of device.
+    are types of device. `bfloat16` is for the CPU kernels' large products.
     """
 
     def __init__(
@@ -49,9 +50,10 @@ class Paths:
         mean: Callable[[Tensor, Tensor | None], Tensor],
         compiles_on: Collection[str],
         captures: bool,
+        bfloat16: bool,
     ) -> None:
         self._run, self._step, self._optimizers, self._mean = run, step, optimizers, mean
-        self._compiles_on, self._captures = compiles_on, captures
+        self._compiles_on, self._captures, self._bfloat16 = compiles_on, captures, bfloat16
         self._traces: bool | None = None  # until a batch shows the device
         self._compiles = False
         self._graphs: dict[tuple[Any, ...], _Graph] = {}
@@ -174,12 +176,17 @@ class Paths:
         for expected, got in zip(results(flat), actual, strict=True):
             if (expected.double() - got.double()).norm() > 1e-3 * (1 + expected.double().norm()):
                 raise NotTraced("it gives other results when traced, so it may be random or stateful")
+        if self._bfloat16 and self._compiles and has_wide_matrices(traced.state):
+            finish = functools.partial(self._finish, bfloat16=True)  # only now: it would fail that check
+            function = in_stages(traced.graph, example, len(traced.state), finish, self.across_ranks)
         return _Graph(traced, function, labels[0])
 
-    def _finish(self, graph: fx.GraphModule, example: Sequence[Tensor], fixed: int) -> TensorFunction:
+    def _finish(
+        self, graph: fx.GraphModule, example: Sequence[Tensor], fixed: int, bfloat16: bool = False
+    ) -> TensorFunction:
         function: TensorFunction = graph.forward
         try:
-            function = compile_graph(graph, example) if self._compiles else function
+            function = compile_graph(graph, example, bfloat16) if self._compiles else function
         except NoKernels as reason:  # the traced graph still saves all of the step's Python
             notice(f"The update runs eagerly, one traced operation at a time, because {reason}.")
             self._compiles = False

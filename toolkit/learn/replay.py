@@ -13,11 +13,10 @@ from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDic
 
 from toolkit.errors import InputError
 from toolkit.models import Agent
-from toolkit.parallel import Ranks
 
 # TorchRL announces each new storage on standard output, which is for results.
 logging.getLogger("torchrl").addFilter(lambda record: "Initialized Lazy" not in record.getMessage())
-_DRAWN_AT_ONCE = 32 << 20  # bytes
+_MOST_KEPT = 32 << 20  # bytes
 
 
 def batch_buffer(size: int, device: torch.device) -> TensorDictReplayBuffer:
@@ -41,14 +40,12 @@ def passes(buffer: TensorDictReplayBuffer, epochs: int, minibatch: int) -> Itera
 class ReplayMemory:
     """The last `frames` frames, as rows of `steps` steps, for one thread to fill as another samples.
 
-    It stays on the CPU, in the dtypes that it was given. For single steps, extend it with a flattened batch.
-    With `ranks`, each holds the frames of all and draws its own samples, so a checkpoint loses none.
+    It stays on the CPU, in the dtypes that it was given. `Replay` is the memory for single steps.
     """
 
     bulky = True  # a run saves it in its checkpoints, but does not copy it between them
 
-    def __init__(self, model: Agent, frames: int, steps: int, ranks: Ranks | None = None) -> None:
-        self._ranks, self._device, self._owed = ranks or Ranks(), model.device, 0.0
+    def __init__(self, model: Agent, frames: int, steps: int) -> None:
         # Saving makes a second copy.
         needed = 2 * frames * (model.spaces.frame_bytes + 8 * model.state_size)
         if needed > (total := psutil.virtual_memory().total):
@@ -67,38 +64,15 @@ class ReplayMemory:
         return min(self._written, self._capacity) * self._steps
 
     def extend(self, batch: TensorDict) -> None:
-        if batch.ndim == 1 and (played := batch.get(("collector", "mask"), None)) is not None:
-            batch = batch[played].exclude("collector")
-        if batch.ndim == 1:
-            batch = batch.exclude("policy_version")  # it starts anew on resume
-        if self._ranks.size > 1:
-            shares = self._ranks.gather((batch.cpu().to_dict(), batch.shape))
-            batch = torch.cat([TensorDict(*share) for share in shares])
-        if len(batch):
-            self._write(batch)
-
-    def samples(self, frames: float, minibatch: int) -> Iterator[TensorDict]:
-        """Minibatches of `minibatch` frames, on the model's device, until `frames` have been given.
-
-        What is left over counts towards the next call. They are drawn many at once, because a draw costs as
-        much as a small compiled update.
-        """
-        rows = max(1, minibatch // self._steps)
-        count, self._owed = divmod(self._owed + frames, rows * self._steps)
-        for start in range(0, int(count), at_once := max(1, _DRAWN_AT_ONCE // self._row_bytes // rows)):
-            yield from (
-                self.sample(rows * min(at_once, int(count) - start))
-                .exclude("index")
-                .to(self._device)
-                .split(rows)
-            )
+        rows = batch[-self._capacity :].copy().cpu()
+        with self._lock:
+            self._keep_overwritten(len(rows))
+            self._buffer.extend(rows)
+            self._written += len(rows)
 
     def sample(self, rows: int) -> TensorDict:
         with self._lock:
-            if self._ranks.size == 1:
-                return self._buffer.sample(rows)
-            # Every rank draws for all, so that their generators stay alike and one checkpoint restores them.
-            return self._buffer[torch.randint(len(self._buffer), (self._ranks.size, rows))[self._ranks.rank]]
+            return self._buffer.sample(rows)
 
     def state_dict(self) -> dict[str, Any]:
         with self._lock:
@@ -110,25 +84,23 @@ class ReplayMemory:
             return {
                 "rows": rows,
                 "written": self._written,
-                "owed": self._owed,
                 "shape": list(self._buffer[:1].shape[1:]) if self._written else [],
             }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Each row goes back to its place, so the same random draws pick the same rows."""
-        self._owed = state.get("owed", 0.0)
         if state["written"]:
             steps = state.get("shape", [self._steps])
             rows = TensorDict(state["rows"], [min(state["written"], self._capacity), *steps])
-            self._write(rows)
+            self.extend(rows)
             if cursor := state["written"] % self._capacity * (state["written"] > self._capacity):
-                self._write(rows[:cursor])  # moves the writer on to the oldest row
+                self.extend(rows[:cursor])  # moves the writer on to the oldest row
             self._written = state["written"]
 
     def _mark(self) -> Callable[[], dict[str, Any]]:
         """A function that gives the present `state_dict` later, unless much is overwritten by then."""
         with self._lock:
-            written, owed = self._written, self._owed
+            written = self._written
             self._overwritten = overwritten = list[tuple[Tensor, TensorDict]]()
 
         def read() -> dict[str, Any]:
@@ -139,22 +111,15 @@ class ReplayMemory:
                 rows = TensorDict(state["rows"], [len(self._buffer), *state["shape"]])
                 for places, old in reversed(overwritten):
                     rows[places] = old
-            return state | {"rows": rows[:written].to_dict(), "written": written, "owed": owed}
+            return state | {"rows": rows[:written].to_dict(), "written": written}
 
         return read
-
-    def _write(self, batch: TensorDict) -> None:
-        rows = batch[-self._capacity :].copy().cpu()
-        with self._lock:
-            self._keep_overwritten(len(rows))
-            self._buffer.extend(rows)
-            self._written += len(rows)
 
     def _keep_overwritten(self, count: int) -> None:
         if self._overwritten is None or self._written + count <= self._capacity:
             return
         places = torch.arange(self._written, self._written + count) % self._capacity
-        if (count + sum(len(kept) for kept, _ in self._overwritten)) * self._row_bytes > _DRAWN_AT_ONCE:
+        if (count + sum(len(kept) for kept, _ in self._overwritten)) * self._row_bytes > _MOST_KEPT:
             self._overwritten = None
         elif len(places := places[places < len(self._buffer)]):
             self._overwritten.append((places, self._buffer[places].exclude("index")))

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from toolkit.config.base import BaseConfig
 from toolkit.errors import notice
 from toolkit.graphs.closure import Closure, Opaque
+from toolkit.graphs.native import has_bfloat16
 from toolkit.learn.off_policy import OffPolicyConfig
 from toolkit.learn.optimizers import Optimizers
 from toolkit.learn.paths import Outcome, Paths
@@ -46,6 +47,7 @@ class Update(Opaque):
         self._optimizers = Optimizers([optimizers] if isinstance(optimizers, Optimizer) else optimizers)
         if not updates and isinstance(config, OffPolicyConfig):
             updates = int(config.frames * config.replay_ratio / config.minibatch / self._ranks.size)
+        precision = config.precision if isinstance(config, OffPolicyConfig) else "float32"
         counted = {"on": math.inf, "off": 0, "auto": updates}[config.compile]
         self._paths = Paths(
             self._run,
@@ -54,6 +56,7 @@ class Update(Opaque):
             self._mean,
             compiles_on={kind for kind, least in _UPDATES_WORTH_COMPILING.items() if counted >= least},
             captures=config.cuda_graphs,
+            bfloat16=precision == "bfloat16" or (precision == "auto" and has_bfloat16()),
         )
         self._has_gradient: dict[Tensor, bool] | None = {}
         self._steps_to_wait: int | None = None

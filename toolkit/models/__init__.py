@@ -2,9 +2,21 @@
 
 from toolkit.models.actor_critic import ActorCritic
 from toolkit.models.agent import Agent
-from toolkit.models.features import Features
+from toolkit.models.exploration import EpsilonGreedy, LastingNoise
+from toolkit.models.features import Features, WithinBounds, perceptron
 from toolkit.models.policy import Policy
 from toolkit.models.tensordict_agent import TensorDictAgent
 from toolkit.spaces import Spaces
 
-__all__ = ["ActorCritic", "Agent", "Features", "Policy", "Spaces", "TensorDictAgent"]
+__all__ = [
+    "ActorCritic",
+    "Agent",
+    "EpsilonGreedy",
+    "Features",
+    "LastingNoise",
+    "Policy",
+    "Spaces",
+    "TensorDictAgent",
+    "WithinBounds",
+    "perceptron",
+]

@@ -32,6 +32,7 @@ class Layout:
     def __init__(self, spaces: Spaces, written: Mapping[Any, Tensor], also_read: list[Any]) -> None:
         self._row_dtype = getattr(torch, spaces.action_dtype.name)
         self._parts = _action_parts(spaces, written)
+        self.action_keys = [part.key for part in self._parts]
         self._order = [place for part in self._parts for place in part.columns]
         rest = {key: value for key, value in written.items() if all(key != p.key for p in self._parts)}
         self._state = {key: value[0].detach().cpu() for key, value in rest.items() if _is_next(key)}

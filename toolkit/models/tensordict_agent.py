@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 from tensordict import TensorDict, unravel_key
-from tensordict.nn import TensorDictModuleBase
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 
@@ -67,6 +67,14 @@ class TensorDictAgent(Agent):
 
     def describe(self) -> dict[str, Any]:
         return {"kind": "tensordict", "spaces": self.spaces.describe(), **self._built}
+
+    def exploring(self, module: TensorDictModuleBase) -> "TensorDictAgent":
+        """An agent for a collector: this one's policy, with the same weights, and then `module`.
+
+        Track this one, so that evaluation and deployment have neither `module` nor its state.
+        """
+        both = TensorDictSequential(self.policy, module.to(self.device))
+        return TensorDictAgent(lambda _: both, self.spaces)
 
     def acting(self, envs: int, gpu: GpuOptions = GpuOptions()) -> Actor:
         return NumpyFront(self, envs, gpu)

@@ -12,6 +12,7 @@ class Stream(IntEnum):
     EVALUATION = 3
     EVALUATION_ACTIONS = 4
     GLOBAL = 5
+    REPLAY = 6
 
 
 def derive_seed(seed: int, stream: Stream, *indices: int) -> int:

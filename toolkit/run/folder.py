@@ -16,6 +16,7 @@ from toolkit.config.files import MAX_CONFIG_BYTES, exactly, is_same, read_toml, 
 from toolkit.errors import InputError, notice
 from toolkit.run.checkpoint import Checkpoint, Damaged, naming, read_checkpoint, replacing, write_checkpoint
 from toolkit.run.metrics import read_rows
+from toolkit.run.pages import Pages
 
 _CHECKPOINTS_KEPT = 3
 _OUR_CHECKPOINT = re.compile(r"\d{12,}\.pt")
@@ -36,6 +37,8 @@ class RunFolder:
         self._home = self._given.absolute()  # an env may change the working folder
         self._lock: int | None = None
         self._created: list[Path] = []
+        self.pages = Pages(lambda: self._home)
+        self._pages_of: dict[str, list[str]] = {}
 
     @property
     def path(self) -> Path:
@@ -124,6 +127,7 @@ class RunFolder:
         """Take back a start that failed before it had anything to keep."""
         for file in [*self.checkpoints(), *(self._home / name for name in _OUR_FILES)]:
             file.unlink(missing_ok=True)
+        self.pages.keep_only(())
         with suppress(OSError):
             (self._home / "checkpoints").rmdir()
 
@@ -167,11 +171,17 @@ class RunFolder:
         # Later names are damaged files that a resume passed over. They must not push out good ones.
         for old in [other for other in self.checkpoints() if other <= file][:-_CHECKPOINTS_KEPT]:
             old.unlink()
+        self._pages_of[file.name] = checkpoint.get("pages", [])
+        if self.pages.exist():
+            self._pages_of = {kept.name: self._pages_in(kept) for kept in self.checkpoints()}
+            self.pages.keep_only({name for names in self._pages_of.values() for name in names})
 
-    def start_from(self, checkpoint: Checkpoint) -> None:
-        """Make this folder, which must hold no run, one that resumes from `checkpoint`."""
+    def start_from(self, checkpoint: Checkpoint, source: "RunFolder | None" = None) -> None:
+        """Make this folder, which must hold no run, one that resumes from `checkpoint`, of `source`."""
         try:
             self.claim(resume=False)
+            if source:
+                self.pages.take_from(source.pages, checkpoint.get("pages", []))
             self.save(checkpoint | {"best_return": None})
             self.write_config(checkpoint["config"])
         finally:
@@ -191,6 +201,13 @@ class RunFolder:
     def write_summary(self, summary: dict[str, Any]) -> None:
         with replacing(self.summary) as file:
             file.write(json.dumps(summary, indent=2).encode() + b"\n")
+
+    def _pages_in(self, file: Path) -> list[str]:
+        if file.name in self._pages_of:
+            return self._pages_of[file.name]
+        with suppress(Damaged):
+            return read_checkpoint(file).get("pages", [])
+        return []
 
     def _create(self) -> bool:
         missing = [folder for folder in [self._home, *self._home.parents] if not os.path.lexists(folder)]

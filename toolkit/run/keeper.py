@@ -121,9 +121,9 @@ class Keeper:
         good, cause = self._last_good, {"error": f"{type(error).__name__}: {error}"} if error else {}
         try:
             try:
-                whole = self._with_bulky(good)
+                whole = self._with_bulky(good, self._folder.pages)
             except Exception as lost:
-                notice(f"warning: the replay memory cannot be read ({lost}), so it is saved without.")
+                notice(f"warning: the replay memory cannot be kept ({lost}), so the run is saved without.")
                 whole = good
             self._folder.save(whole)
         except CannotWrite as save_error:
@@ -172,15 +172,12 @@ class Keeper:
 
     def _copy_state(self) -> Checkpoint:
         self._last_good: Checkpoint = self._state.capture()
-        self._bulky = self._state.bulky_as_of_now()
+        self._with_bulky = self._state.bulky_as_of_now()
         self._copied_at = time.perf_counter()
         return self._last_good
 
     def _save(self, checkpoint: Checkpoint) -> None:
-        self._folder.save(self._with_bulky(checkpoint))
-
-    def _with_bulky(self, checkpoint: Checkpoint) -> Checkpoint:
-        return checkpoint | {"tracked": checkpoint["tracked"] | self._bulky()}
+        self._folder.save(self._with_bulky(checkpoint, self._folder.pages))
 
     def _write_summary(self, status: str, checkpoint: Checkpoint, **details: Any) -> None:
         summary: dict[str, Any] = {"status": status, "evaluation": None}

@@ -60,8 +60,7 @@ def is_small_work(config: BaseConfig, spaces: Spaces) -> bool:
     rows = min(
         getattr(config, "minibatch", math.inf), getattr(config, "replay_size", config.envs * config.steps)
     )
-    has_images = any(leaf.kind == "image" for leaf in spaces.leaves)
-    return not has_images and rows * _weights(config, spaces) < _SMALL_PASS
+    return not spaces.has_images and rows * _weights(config, spaces) < _SMALL_PASS
 
 
 def _hidden(config: BaseConfig) -> list[int]:

@@ -130,7 +130,7 @@ class Run:
             parts[LEARNERS_LOSS] = learner._loss_state
         if self.env.transforms and self.env.transforms.is_shared:
             parts[ENV_TRANSFORMS] = self.env.transforms
-        self._state.track(parts)
+        self._state.track(parts, self._fetch_page)
         if self.ranks.rank == 0:
             warn_of_gaps(parts, self.ranks)
         if self._config.init_from and not self._state.is_resumed:
@@ -243,6 +243,10 @@ class Run:
         for sentence in without_effect(config, self, checkpoint["config"] if checkpoint else None):
             notice(f"warning: {sentence}")
         return checkpoint
+
+    def _fetch_page(self, name: str) -> Any:
+        """Through rank 0, because other nodes may not see the run folder."""
+        return self.ranks.gather(self._folder.pages.get(name) if self.ranks.rank == 0 else None)[0]
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:

@@ -14,7 +14,8 @@ from toolkit.config.base import BaseConfig, stored_settings, with_older_defaults
 from toolkit.config.fields import flag, settings_of
 from toolkit.config.files import is_same
 from toolkit.errors import InputError, notice
-from toolkit.learn import ReplayMemory
+from toolkit.learn import Replay, ReplayMemory
+from toolkit.learn.off_policy.replay import Shelf
 from toolkit.models import Agent
 from toolkit.run.checkpoint import Checkpoint, as_numpy, require_finite, storable
 from toolkit.run.metrics import Metrics
@@ -73,8 +74,8 @@ class RunState:
     def wall_s(self) -> float:
         return time.perf_counter() - self._clock_zero
 
-    def track(self, parts: dict[str, Any]) -> None:
-        """Take charge of `parts`, and load the checkpoint into them if there is one."""
+    def track(self, parts: dict[str, Any], fetch: Callable[[str], Any]) -> None:
+        """Take charge of `parts`, and load any checkpoint into them. `fetch` reads a replay's page."""
         for name, part in parts.items():
             if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
                 raise InputError(f"To track {name}, it needs a state_dict and a load_state_dict method.")
@@ -86,11 +87,11 @@ class RunState:
         for name, part in parts.items():  # what cannot be saved is refused now, and not after training
             storable(part.state_dict(), name, copy=False)
         if self._stored is not None:
-            self._load(parts, self._stored)
+            self._load(parts, self._stored, fetch)
         # Only now, so that what was half loaded is never saved.
         self.tracked, self.model, self._stored = parts, parts["model"], None
 
-    def _load(self, parts: dict[str, Any], stored: Checkpoint) -> None:
+    def _load(self, parts: dict[str, Any], stored: Checkpoint, fetch: Callable[[str], Any]) -> None:
         states = stored["tracked"] | {
             "model": stored["model_state_dict"],
             "learner": stored["optimizer_state_dict"],
@@ -98,7 +99,7 @@ class RunState:
         for name, part in parts.items():
             try:
                 if name in states:
-                    part.load_state_dict(states[name])
+                    part.load_state_dict(states[name], *[fetch] * isinstance(part, Replay))
                 elif name.isidentifier():
                     notice(f"warning: the checkpoint has no {name}, so that starts afresh.")
             except RuntimeError as error:
@@ -126,13 +127,23 @@ class RunState:
             "generator": torch.get_rng_state(),
         }
 
-    def bulky_as_of_now(self) -> Callable[[], dict[str, Any]]:
-        """A function that gives the states which `capture` leaves out: as they are now, where they can be."""
-        parts = ((name, part) for name, part in self.tracked.items() if _is_bulky(part))
-        reads = {
-            name: part._mark() if isinstance(part, ReplayMemory) else part.state_dict for name, part in parts
+    def bulky_as_of_now(self) -> Callable[[Checkpoint, Shelf], Checkpoint]:
+        """A function that adds the states which `capture` leaves out: as they are now, where they can be."""
+        parts = {name: part for name, part in self.tracked.items() if _is_bulky(part)}
+        paged = {name: part._mark() for name, part in parts.items() if isinstance(part, Replay)}
+        others = {
+            name: part._mark() if isinstance(part, ReplayMemory) else part.state_dict
+            for name, part in parts.items()
+            if name not in paged
         }
-        return lambda: {name: storable(read(), name, copy=False) for name, read in reads.items()}
+
+        def add(checkpoint: Checkpoint, shelf: Shelf) -> Checkpoint:
+            states = {name: read(shelf) for name, read in paged.items()}
+            pages = [page for own in states.values() for *_, page in own["pages"] if isinstance(page, str)]
+            states |= {name: storable(read(), name, copy=False) for name, read in others.items()}
+            return checkpoint | {"tracked": checkpoint["tracked"] | states, "pages": pages}
+
+        return add
 
 
 def _is_bulky(part: Any) -> bool:

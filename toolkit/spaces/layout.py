@@ -139,11 +139,25 @@ class Spaces:
         """`low` and `high` of the continuous actions, as one row each, for a `TanhNormal` or the like."""
         low, high = self.limits
         if self.choices or not (np.isfinite([low, high]).all() and (low < high).all()):
-            raise InputError(
-                f"This recipe needs continuous actions between finite bounds, and the env has "
-                f"{self.action_space}. ppo takes any actions."
-            )
+            raise self._unfit("continuous actions between finite bounds")
         return {"low": torch.tensor(low), "high": torch.tensor(high)}
+
+    @property
+    def options(self) -> int:
+        """How many actions there are, if an action is one discrete choice."""
+        if self.continuous or len(self.choices) != 1:
+            raise self._unfit("one discrete choice as its action")
+        return self.choices[0]
+
+    @property
+    def has_images(self) -> bool:
+        return any(leaf.kind == "image" for leaf in self.leaves)
+
+    def _unfit(self, needed: str) -> InputError:
+        is_bounded = not self.choices and np.isfinite(self.limits).all() and np.less(*self.limits).all()
+        is_choice = len(self.choices) == 1 and not self.continuous
+        fitting = "sac, td3 or ppo" if is_bounded else "dqn, sac or ppo" if is_choice else "ppo"
+        return InputError(f"This recipe needs {needed}, and the env has {self.action_space}. Use {fitting}.")
 
     @property
     def action_spec(self) -> Any:

@@ -62,12 +62,21 @@ def looped(operation: str, dtype: torch.dtype, shape: Sequence[int], *tensors: T
     return Instruction(operation, dtype, [size for size, _ in merged], tensors, by_tensor)
 
 
-def product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor) -> Instruction:
+def by_rows(operation: str, *tensors: Tensor) -> Instruction:
+    """An instruction for each last dimension of the first tensor, which must be dense whole vectors."""
+    width = tensors[0].shape[-1]
+    if width % LONG_ROW or not all(t.is_contiguous() and t.dtype == torch.float32 for t in tensors):
+        raise Unsupported
+    sizes = [tensors[0].numel() // width, width]
+    return Instruction(operation, torch.float32, sizes, tensors, [[t.shape[-1], 1] for t in tensors])
+
+
+def product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor, operation: str = "matmul") -> Instruction:
     """`out = left @ right + bias`, with or without a leading axis."""
     tensors = [t if t.ndim == 3 else t[None] for t in (out, left, right, bias.expand_as(out))]
     tensors = min(tensors, [tensors[index].mT for index in (0, 2, 1, 3)], key=_product_cost)
     strides = [[*tensor.stride(), 0] for tensor in tensors]
-    return Instruction("matmul", torch.float32, [*tensors[0].shape, left.shape[-1]], tensors, strides)
+    return Instruction(operation, torch.float32, [*tensors[0].shape, left.shape[-1]], tensors, strides)
 
 
 def _product_cost(tensors: Sequence[Tensor]) -> float:

@@ -30,10 +30,14 @@ enum Operation {
     LOG1P,
     TANH_SLOPE,
     IF_ABOVE,
+    PAIR,
     GATHER,
     SCATTER,
     SCATTER_ADD,
     MATMUL,
+    MATMUL_OF_PAIRS,
+    STANDARDIZE,
+    STANDARDIZE_SLOPE,
 };
 
 struct Operand {
@@ -95,6 +99,12 @@ INLINE Vector tanh_of(Vector x) {
 }
 INLINE double exp_of(double x) { return __builtin_exp(x); }
 INLINE double tanh_of(double x) { return __builtin_tanh(x); }
+
+// Two floats, rounded to bfloat16, in the bits of one.
+INLINE Vector pair_of(Vector a, Vector b) {
+    return (Vector)((((Bits)a + 0x8000) & ~0xFFFF) | ((((Bits)b + 0x8000) >> 16) & 0xFFFF));
+}
+INLINE double pair_of(double a, double) { return a; }  // never asked for
 
 // Rows of `n` elements, in whole vectors. An operand moves by its `next` for each row, and stays if it is
 // `one`.
@@ -173,6 +183,7 @@ static void apply(i64 operation, const Rows<T> &rows) {
             CASE(LOG1P, log1p_of(a, b))
             CASE(TANH_SLOPE, a * (one - b * b))
             CASE(IF_ABOVE, pick(b <= c, zero, a))
+            CASE(PAIR, pair_of(a, b))
         }
 }
 
@@ -344,21 +355,46 @@ struct Panel {
     i64 left_row, left_step, right_step, depth;
 };
 
-template <int VECTORS>
-static void tile(const Panel &p, const i64 *row_of, Vector (*sums)[MOST_VECTORS]) {
-    Vector own[ROWS][VECTORS];
+// `sum + left * right`. Each of PAIRS is two numbers, whose products are both added.
+template <bool PAIRS>
+INLINE Vector multiply_add(Vector sum, const char *left, Vector right) {
+    if constexpr (PAIRS) {
+        const Bits all = *(const int *)left + Bits{}, other = (Bits)right;
+#ifdef __AVX512BF16__
+        asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(all), "v"(other));
+        return sum;
+#else
+        return sum + (Vector)(all & ~0xFFFF) * (Vector)(other & ~0xFFFF) +
+               (Vector)(all << 16) * (Vector)(other << 16);
+#endif
+    } else
+        return sum + *(const float *)left * right;
+}
+
+// Some rows of the result, which begin as `from` and go `to`.
+template <int VECTORS, bool PAIRS>
+static void tile(const Panel &p, const i64 *row_of, const char *const *from, char *const *to) {
+    Vector own[ROWS][VECTORS], loaded[VECTORS];
     const char *left[ROWS], *right = p.right;
     UNROLLED for (int r = 0; r < ROWS; r++) {
         left[r] = p.left + row_of[r] * p.left_row;
-        UNROLLED for (int v = 0; v < VECTORS; v++)
-            own[r][v] = sums[r][v];
+        UNROLLED for (int v = 0; v < VECTORS; v++) own[r][v] = ((const Vector *)from[r])[v];
     }
-    for (i64 k = 0, at = 0; k < p.depth; k++, at += p.left_step, right += p.right_step) UNROLLED
-        for (int r = 0; r < ROWS; r++) UNROLLED
-            for (int v = 0; v < VECTORS; v++)
-                own[r][v] += *(const float *)(left[r] + at) * ((const Vector *)right)[v];
-    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED
-        for (int v = 0; v < VECTORS; v++) sums[r][v] = own[r][v];
+    for (i64 k = 0, at = 0; k < p.depth; k++, at += p.left_step, right += p.right_step) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+            loaded[v] = ((const Vector *)right)[v];
+#ifdef __AVX__
+            asm("" : "+v"(loaded[v]));  // or GCC loads it again for each row
+#endif
+        }
+        UNROLLED for (int r = 0; r < ROWS; r++) {
+            UNROLLED for (int v = 0; v < VECTORS; v++)
+                own[r][v] = multiply_add<PAIRS>(own[r][v], left[r] + at, loaded[v]);
+        }
+    }
+    UNROLLED for (int r = 0; r < ROWS; r++) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) ((Vector *)to[r])[v] = own[r][v];
+    }
 }
 
 static void read_row(Vector *to, int vectors, const char *from, i64 stride, i64 n) {
@@ -370,6 +406,7 @@ static void read_row(Vector *to, int vectors, const char *from, i64 stride, i64 
     }
 }
 
+template <bool PAIRS>
 static void matmul(const Instruction &it, char *const *slots) {
     const Operand &out = it.operand[0], &left = it.operand[1], &right = it.operand[2];
     const i64 rows = it.size[1], columns = it.size[2], depth = it.size[3];
@@ -386,7 +423,8 @@ static void matmul(const Instruction &it, char *const *slots) {
                 const bool is_whole = n == vectors * LANES;
                 Panel p = {at(left, 0, k), at(right, k, j), left.stride[1],
                            left.stride[2], right.stride[1], smaller<i64>(depth - k, DEPTH)};
-                if (!is_whole || right.stride[2] != 4) {
+                // Rows that lie far apart would crowd into a few of the cache's sets.
+                if (!is_whole || right.stride[2] != 4 || (rows >= 64 && right.stride[1] > 512)) {
                     for (i64 d = 0; d < p.depth; d++)
                         read_row(packed + d * vectors, vectors, at(right, k + d, j), right.stride[2], n);
                     p.right = (const char *)packed, p.right_step = vectors * sizeof(Vector);
@@ -394,26 +432,65 @@ static void matmul(const Instruction &it, char *const *slots) {
                 const Operand &start = k ? out : it.operand[3];
                 alignas(64) Vector shared[MOST_VECTORS];
                 read_row(shared, vectors, at(start, 0, j), start.stride[2], n);
+                const bool is_read = is_whole && start.stride[2] == 4;
+                const bool is_written = is_whole && out.stride[2] == 4;
+                const auto wide = vectors == 2 ? tile<2, PAIRS> : tile<MOST_VECTORS, PAIRS>;
                 for (i64 i = 0; i < rows; i += ROWS) {
                     i64 row_of[ROWS];
-                    for (int r = 0; r < ROWS; r++) {
+                    char *from[ROWS], *to[ROWS];
+                    UNROLLED for (int r = 0; r < ROWS; r++) {
                         row_of[r] = smaller(i + r, rows - 1);
-                        if (start.stride[1])
-                            read_row(sums[r], vectors, at(start, row_of[r], j), start.stride[2], n);
-                        else UNROLLED
-                            for (int v = 0; v < MOST_VECTORS; v++) sums[r][v] = shared[v];
+                        from[r] = start.stride[1] ? at(start, row_of[r], j) : (char *)shared;
+                        to[r] = is_written ? at(out, row_of[r], j) : (char *)sums[r];
+                        if (start.stride[1] && !is_read) {
+                            read_row(sums[r], vectors, from[r], start.stride[2], n);
+                            from[r] = (char *)sums[r];
+                        }
                     }
-                    (vectors == 1 ? tile<1> : vectors == 2 ? tile<2> : tile<MOST_VECTORS>)(p, row_of, sums);
-                    for (int r = 0; r < ROWS && i + r < rows; r++) {
-                        char *to = at(out, i + r, j);
-                        if (is_whole && out.stride[2] == 4)
-                            for (int v = 0; v < vectors; v++) ((Vector *)to)[v] = sums[r][v];
-                        else
-                            for (i64 c = 0; c < n; c++)
-                                *(float *)(to + c * out.stride[2]) = ((float *)sums[r])[c];
+                    (vectors == 1 ? tile<1, PAIRS> : wide)(p, row_of, from, to);
+                    for (int r = 0; !is_written && r < ROWS && i + r < rows; r++) {
+                        char *row = at(out, i + r, j);
+                        for (i64 c = 0; c < n; c++) *(float *)(row + c * out.stride[2]) = ((float *)sums[r])[c];
                     }
                 }
             }
+}
+
+// Layer norm, over dense rows of whole vectors. The sizes are the last two.
+
+INLINE float mean_of(Vector sums, i64 n) {
+    float total = 0;
+    for (int i = 0; i < LANES; i++) total += sums[i];
+    return total / n;
+}
+
+template <class F>
+INLINE void each_row(const Instruction &it, char *const *slots, F f) {
+    each_plane(it, slots, [&](char **plane) {
+        for (i64 row = 0; row < it.size[2]; row++) {
+            auto at = [&](int o) { return (Vector *)(plane[o] + row * it.operand[o].stride[2]); };
+            f(at(0), at(1), at(2), at(3), it.size[3], it.size[3] / LANES);
+        }
+    });
+}
+
+// `scale` comes holding epsilon, and is given one over the standard deviation.
+static void standardize(Vector *out, Vector *x, Vector *mean, Vector *scale, i64 n, i64 vectors) {
+    Vector sums = {}, squares = {};
+    for (i64 v = 0; v < vectors; v++) sums += x[v];
+    const float middle = *(float *)mean = mean_of(sums, n);
+    for (i64 v = 0; v < vectors; v++) squares += (x[v] - middle) * (x[v] - middle);
+    const float factor = *(float *)scale = 1 / __builtin_sqrtf(mean_of(squares, n) + *(float *)scale);
+    for (i64 v = 0; v < vectors; v++) out[v] = (x[v] - middle) * factor;
+}
+
+// `moments` are the row's mean and its scale, side by side.
+static void standardize_slope(Vector *out, Vector *gradient, Vector *x, Vector *moments, i64 n, i64 vectors) {
+    const float middle = ((float *)moments)[0], factor = ((float *)moments)[1];
+    Vector sums = {}, products = {};
+    for (i64 v = 0; v < vectors; v++) sums += gradient[v], products += gradient[v] * (x[v] - middle);
+    const float shift = mean_of(sums, n), tilt = mean_of(products, n) * factor * factor;
+    for (i64 v = 0; v < vectors; v++) out[v] = (gradient[v] - shift - (x[v] - middle) * tilt) * factor;
 }
 
 // Returns whether every index was within its tensor.
@@ -426,7 +503,13 @@ extern "C" bool run(const Instruction *table, i64 count, char *const *slots) {
     bool is_within = true;
     for (const Instruction *it = table; it < table + count && is_within; it++) {
         if (it->operation == MATMUL)
-            matmul(*it, slots);
+            matmul<false>(*it, slots);
+        else if (it->operation == MATMUL_OF_PAIRS)
+            matmul<true>(*it, slots);
+        else if (it->operation == STANDARDIZE)
+            each_row(*it, slots, standardize);
+        else if (it->operation == STANDARDIZE_SLOPE)
+            each_row(*it, slots, standardize_slope);
         else if (it->operation >= GATHER)
             is_within = indexed(*it, slots);
         else if (it->type == FLOAT32)

@@ -38,6 +38,17 @@ def load_kernels() -> Callable[[int, int, ctypes.Array], bool]:
     return run
 
 
+def has_bfloat16() -> bool:
+    """Whether bfloat16 is known to be faster here. That has been measured only on AMD's, which have SSE4a."""
+    return {"avx512_bf16", "sse4a"} <= set(_processor().split())
+
+
+def _processor() -> str:
+    with suppress(OSError, IndexError):
+        return re.findall(r"(?m)^(?:flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text())[0]
+    return platform.node()
+
+
 def _built(compiler: str) -> Path:
     library = cache_folder("kernels") / f"{_fingerprint(compiler)}.so"
     with open(library.with_suffix(".lock"), "w") as lock:
@@ -63,9 +74,6 @@ def _digest(file: Path) -> bytes:
 
 def _fingerprint(compiler: str) -> str:
     """Of all that the library depends on. Nodes with other processors may share one home folder."""
-    processor = platform.node()
-    with suppress(OSError, IndexError):
-        processor = re.findall(r"(?m)^(?:flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text())[0]
     program = os.stat(shutil.which(compiler) or compiler)
-    described = (SOURCE.read_text(), _FLAGS, compiler, program.st_size, platform.libc_ver(), processor)
+    described = (SOURCE.read_text(), _FLAGS, compiler, program.st_size, platform.libc_ver(), _processor())
     return hashlib.sha256(repr(described).encode()).hexdigest()[:32]

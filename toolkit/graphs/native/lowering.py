@@ -8,11 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.graphs.native.instructions import DTYPES, LONG_ROW, Instruction, Unsupported, looped, product
+from toolkit.graphs.native.instructions import (
+    DTYPES,
+    LONG_ROW,
+    Instruction,
+    Unsupported,
+    by_rows,
+    looped,
+    product,
+)
 from toolkit.graphs.recording import tensors_in
 
 # Past these sizes a call to torch costs nothing beside the work, and torch can use several threads.
-_MOST_ELEMENTS, _MOST_MULTIPLICATIONS = 2**19, 2**23
+_MOST_ELEMENTS, _MOST_MULTIPLICATIONS, _MOST_ON_ONE_THREAD = 2**19, 2**23, 2**27
+_LEAST_SIDE_TO_HALVE = 96  # of a product; below it, rounding the inputs takes as long as it saves
 _SAME = {name: name for name in ("mul", "div", "abs", "sqrt", "exp", "expm1", "tanh", "sigmoid")}
 _SAME |= {name: name for name in ("log", "log1p", "where", "lerp")}
 _SAME |= {"maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min"}
@@ -29,13 +38,20 @@ _REDUCTIONS |= {"any": "max", "all": "min"}
 Value = Tensor | float
 
 
+def has_wide_matrices(weights: Sequence[Tensor]) -> bool:
+    """Whether `bfloat16` could change anything."""
+    return any(t.is_cpu and t.ndim > 1 and min(t.shape[-2:]) >= _LEAST_SIDE_TO_HALVE for t in weights)
+
+
 class Lowering:
     """Lowers one graph's operations, in order.
 
-    A method `aten_NAME` takes that operation's results, and then its arguments.
+    A method `aten_NAME` takes that operation's results, and then its arguments. With `bfloat16`, the inputs
+    of large matrix products are rounded to that. Their sums, and all else, stay float32.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, bfloat16: bool = False) -> None:
+        self._bfloat16 = bfloat16
         self.scratch: list[Tensor] = []  # all that was needed on the way
         self._instructions: list[Instruction] = []
         self._dense: dict[tuple[Any, ...], Tensor] = {}
@@ -149,13 +165,25 @@ class Lowering:
         self._instructions.append(instruction._replace(limit=table.shape[dim], step=4 * table.stride(dim)))
 
     def _product(self, out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> None:
-        if out.dtype != torch.float32 or not 0 < out.numel() * left.shape[-1] <= _MOST_MULTIPLICATIONS:
+        depth, operation = left.shape[-1], "matmul"
+        halves = self._bfloat16 and min(*out.shape[-2:], depth) >= _LEAST_SIDE_TO_HALVE and depth % 2 == 0
+        most = _MOST_ON_ONE_THREAD if halves or torch.get_num_threads() == 1 else _MOST_MULTIPLICATIONS
+        if out.dtype != torch.float32 or not 0 < out.numel() * depth <= most:
             raise Unsupported
+        if halves:
+            left, right, operation = self._paired(left, -1), self._paired(right, -2), "matmul_of_pairs"
         if right.stride(-1) != 1 and right.shape[-1] >= LONG_ROW:  # once for all steps of a recurrent core
             if (key := (right.data_ptr(), right.shape, right.stride())) not in self._dense:
                 self._dense[key] = self._new("copy", right)
             right = self._dense[key]
-        self._instructions.append(product(out, left, right, torch.zeros(()) if bias is None else bias))
+        self._instructions.append(
+            product(out, left, right, torch.zeros(()) if bias is None else bias, operation)
+        )
+
+    def _paired(self, matrix: Tensor, dim: int) -> Tensor:
+        if matrix.stride(-1) != 1 and matrix.stride(-2) == 1:  # keep its layout, so that rows stay dense
+            return self._paired(matrix.mT, -3 - dim).mT
+        return self._new("pair", *matrix.chunk(2, dim))
 
     aten_mm = aten_bmm = _product
 
@@ -322,6 +350,46 @@ class Lowering:
     ) -> None:
         error = self._new("mul", self._new("sub", x, target), 2 / (x.numel() if reduction == 1 else 1))
         self._map(out, "mul", error, gradient)
+
+    def aten_smooth_l1_loss(
+        self, out: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float
+    ) -> None:
+        if reduction or not beta:
+            raise Unsupported
+        size = self._new("abs", self._new("sub", x, target))
+        near = self._new("min", size, beta)
+        self._map(
+            out,
+            "mul",
+            self._new("div", near, beta),
+            self._new("lerp", size, self._new("sub", size, near), 0.5),
+        )
+
+    def aten_smooth_l1_loss_backward(
+        self, out: Tensor, gradient: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float
+    ) -> None:
+        if reduction or not beta:
+            raise Unsupported
+        self.aten_clamp(out, self._new("div", self._new("sub", x, target), beta), -1, 1)
+        self._map(out, "mul", out, gradient)
+
+    def aten_sgn(self, out: Tensor, x: Tensor) -> None:
+        self._map(out, "sub", self._new("lt", 0, x), self._new("lt", x, 0))
+
+    def aten_native_layer_norm(
+        self, out: Tensor, mean: Tensor, scale: Tensor, x: Tensor, shape: Sequence[int], *rest: Any
+    ) -> None:
+        weight, bias, epsilon = rest
+        if len(shape) > 1 or weight is not None or bias is not None:
+            raise Unsupported
+        self._instructions.append(by_rows("standardize", out, x, mean, self._map(scale, "copy", epsilon)))
+
+    def aten_native_layer_norm_backward(self, out: Tensor, gradient: Tensor, *rest: Any) -> None:
+        x, shape, mean, scale, weight, bias, _ = rest[-7:]
+        if len(shape) > 1 or weight is not None or bias is not None:
+            raise Unsupported
+        self.aten_cat(moments := self._scratch((*mean.shape[:-1], 2), out.dtype), [mean, scale], -1)
+        self._instructions.append(by_rows("standardize_slope", out, gradient, x, moments))
 
     def aten_linalg_vector_norm(self, out: Tensor, x: Tensor, order: float, dims: Any, *_: Any) -> None:
         if order != 2:

@@ -37,10 +37,10 @@ class Program:
     call has a slot: the inputs, the outputs, and what torch makes. The rest is fixed.
     """
 
-    def __init__(self, graph: fx.GraphModule, example: Sequence[Tensor]) -> None:
+    def __init__(self, graph: fx.GraphModule, example: Sequence[Tensor], bfloat16: bool = False) -> None:
         self._kernels = load_kernels()
         inputs = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype).copy_(t.detach()) for t in example]
-        rehearsal = _Rehearsal(graph)
+        rehearsal = _Rehearsal(graph, Lowering(bfloat16))
         outputs, steps = rehearsal.play(inputs), rehearsal.steps
         from_torch = [t for step in steps if isinstance(step, _Call) for t in step.made.values()]
         fresh = {key: own for t in outputs if (own := rehearsal.made.get(key := memory_of(t))) is not None}
@@ -128,12 +128,12 @@ class Program:
 class _Rehearsal(fx.Interpreter):
     """Runs a graph in torch, and notes what each operation would take."""
 
-    def __init__(self, graph: fx.GraphModule) -> None:
+    def __init__(self, graph: fx.GraphModule, lower: Lowering) -> None:
         super().__init__(graph, garbage_collect_values=False)
         self.extra_traceback = False
         self.steps: list[Instruction | _Call] = []
         self.made: dict[int, Tensor] = {}  # by instructions
-        self._lower = Lowering()
+        self._lower = lower
 
     def play(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         with torch.no_grad():
