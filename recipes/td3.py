@@ -25,6 +25,9 @@ class Config(OffPolicyConfig):
 
     env: Env = "Pendulum-v1"
     lr: float = 1e-3
+    eval_sample: bool = setting(
+        False, "No effect.", changeable=True, ignored=lambda *_: "the policy is deterministic"
+    )
     ranks: int = setting(1, "Learner processes, one for each GPU.", least=1, most=1024, changeable=True)
     hidden: tuple[int, ...] = setting((256, 256), "Widths of the hidden layers.", least=1, most=65_536)
     layer_norm: bool = setting(False, "Normalise the critics' hidden layers.")

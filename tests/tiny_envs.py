@@ -184,3 +184,45 @@ class Awkward(Counter):
         self.note("close")
         if self.left < 0:
             self.act("close")
+
+
+class Line(gymnasium.Env):
+    """A goal env: walk to a place on a line, at -1 a step."""
+
+    observation_space = Dict(achieved_goal=Box(-99, 99, (1,)), desired_goal=Box(-99, 99, (1,)))
+
+    def __init__(self, continuous=False):
+        self.action_space = Box(0, 1, (1,)) if continuous else Discrete(2)
+
+    def show(self):
+        return {"achieved_goal": np.float32([self.place]), "desired_goal": np.float32([self.goal])}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal = 0, self.np_random.choice([-3, -2, 2, 3])
+        return self.show(), {}
+
+    def step(self, action):
+        self.place += 1 if np.ravel(action)[0] > 0.5 else -1
+        return self.show(), -float(self.place != self.goal), self.place == self.goal, False, {}
+
+    def compute_reward(self, achieved, desired, info):
+        return -1.0 * (achieved != desired).any(-1)
+
+    def compute_terminated(self, achieved, desired, info):
+        return (achieved == desired).all(-1)
+
+
+class Forbidden(gymnasium.Env):
+    """One step. An image shows which of two actions pays, and a third is never allowed."""
+
+    observation_space, action_space = Box(0, 255, (4, 4, 1), np.uint8), Discrete(3, start=-1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = int(self.np_random.integers(2))
+        return np.full((4, 4, 1), 255 * self.side, np.uint8), {"action_mask": [0, 1, 1]}
+
+    def step(self, action):
+        assert action in (0, 1)
+        return np.zeros((4, 4, 1), np.uint8), float(action == self.side) - 2, True, False, {}

@@ -76,7 +76,10 @@ OTHERS = {
 NATIVE = {name: with_gradients(function) for name, function in SMOOTH.items()} | OTHERS
 MIXED = {
     "layer norm": with_gradients(
-        lambda x, y: functional.layer_norm(x.tanh(), x.shape[-1:], eps=0.1)[..., ::2] * y.sum()
+        lambda x, y: (
+            functional.layer_norm(x.tanh(), x.shape[-1:], torch.ones(x.shape[-1]), eps=0.1)[..., ::2]
+            * y.sum()
+        )
     ),
     "sorted": lambda x, y: [(x * 2).sort(0).values[0] + 1, (y + 1).cumsum_(-1) * 2, x.short() + 1],
     "rounded": lambda x, y: [x.div(0.3, rounding_mode="floor"), (x.bfloat16() * 2).float() + y],

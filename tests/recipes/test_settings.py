@@ -12,19 +12,22 @@ from gymnasium.spaces import Box, Dict
 
 from tests.envs.test_as_written import Grid, Thermostat
 from tests.helpers import last_checkpoint, rows, summary
-from tests.tiny_envs import Counter
+from tests.tiny_envs import Counter, Line
 from toolkit.cli.recipes import recipe_sources
 from toolkit.config.fields import flag, settings_of
 
 TINY = {"preset": "none", "env": "Pendulum-v1", "max_episode_steps": 6, "frames": 48, "envs": 2, "lr": 0.05}
 TINY |= {"hidden": (4,), "eval_episodes": 1, "device": "cpu", "log_every": 0}
+OFF_POLICY = {"steps": 8, "minibatch": 8, "replay_ratio": 2, "warm_up": 16, "replay_size": 100}
 BASES = {
     "ppo": {"steps": 8, "minibatch": 8, "epochs": 2, "collector": "inline"},
     "a2c": {"steps": 8, "ranks": 1, "core": "mlp"},
     "a3c": {"steps": 8, "workers": 1, "log_every": 48},  # one worker that never pauses repeats
     "reinforce": {"ranks": 1, "normalize": True},
     "threaded_ac": {"steps": 8, "minibatch": 16, "collector": "inline"},
-    "sac": {"steps": 8, "minibatch": 8, "replay_ratio": 2, "warm_up": 16, "replay_size": 100},
+    "sac": OFF_POLICY,
+    "td3": OFF_POLICY | {"replay_ratio": 4},
+    "dqn": OFF_POLICY | {"env": "CartPole-v1", "target_every": 32, "epsilon_frames": 16, "frames": 64},
 }
 
 
@@ -128,6 +131,44 @@ LEARNING = {
     "tau": (0.9, {}),
     "temperature": (0.01, {}),
     "target_entropy": (5, {}),
+    "entropy_share": (1, {"env": "CartPole-v1"}),
+    "learn_temperature": (False, {}),
+    "layer_norm": (True, {}),
+    "noise_steps": (9, {}),
+    "quantiles": (4, {}),
+    "drop": (0, {"quantiles": 4, "gamma": 0.5}),
+    "n_step": (3, {}),
+    "priority": (1, {}),
+    "hindsight": (1, {"env": Line, "env_kwargs": {"continuous": True}}),
+    "policy_delay": (1, {}),
+    "noise": (0.5, {}),
+    "target_noise": (1, {}),
+    "target_noise_clip": (0, {}),
+    "double": (False, {"target_every": 999, "lr": 0.5}),
+    "duelling": (False, {}),
+    "target_every": (16, {}),
+    "epsilon": (1, {}),
+    "epsilon_frames": (999, {}),
+    "lr_end": (0, {}),
+}
+WIDE = {"hidden": (96, 96), "minibatch": 96, "replay_ratio": 12, "compile": "on", "precision": "float32"}
+FOR_REPLAY = {
+    "replay_size": (32, {"frames": 80}),
+    "precision": ("bfloat16", WIDE),
+    "replay_ratio": (7, {}),
+    "normalize": (True, {}),
+}
+# Where a recipe needs other values than those.
+OWN = {
+    "sac": FOR_REPLAY,
+    "td3": FOR_REPLAY,
+    "dqn": FOR_REPLAY
+    | {
+        "env": ("Acrobot-v1", {}),
+        "env_kwargs": ({"sutton_barto_reward": True}, {}),
+        "ignore_keys": (["desired_goal"], {"env": Line}),
+        "hindsight": (1, {"env": Line}),
+    },
 }
 # These leave the weights as they are, and must change what the run folder holds.
 RECORDING = {
@@ -150,10 +191,13 @@ SHARED = {
     "run/test_machine_limits.py": "threads pin_cpus workers",
     "learn/test_fast_paths.py": "compile cuda_graphs pin_memory device",
     "config/test_config.py": "preset",
+    "learn/test_replay.py": "replay_dir",
 }
 NOT_APPLICABLE = {
     ("reinforce", "steps"),  # said in a warning
     ("reinforce", "critic_keys"),  # refused
+    ("td3", "eval_sample"),  # their policies are deterministic, and a warning says so
+    ("dqn", "eval_sample"),
     ("threaded_ac", "collector"),  # a thread does not repeat; test_threaded_ac.py watches it
 }
 
@@ -216,7 +260,7 @@ def check_at_a_pause(train, name, value):
 
 @pytest.mark.parametrize(("recipe", "name"), cases(LEARNING))
 def test_a_setting_changes_what_is_learnt(train, recipe, name):
-    value, others = LEARNING[name]
+    value, others = (LEARNING | OWN.get(recipe, {}))[name]
     if recipe == "a3c" and name in ("stop_at", "normalize", "normalize_rewards"):
         # These act only when the workers pause, which they do when the first part of a resumed run ends.
         return check_at_a_pause(train, name, value)
@@ -261,6 +305,8 @@ def test_ppo_standardises_its_advantages(train):
         ("ppo", {"workers": 2}, "--workers has no effect, because --collector inline has no workers"),
         ("ppo", {"rmsprop_alpha": 0.5}, "--rmsprop-alpha has no effect"),
         ("sac", {"cuda_graphs": True}, "--cuda-graphs has no effect, because the run is on the CPU"),
+        ("dqn", {"eval_sample": True}, "--eval-sample has no effect"),
+        ("td3", {"eval_sample": True}, "--eval-sample has no effect"),
         ("reinforce", {"steps": 5}, "--steps has no effect"),
         ("a2c", {"returns": "monte-carlo", "gae_lambda": 0.5, "steps": 16}, "--gae-lambda has no effect"),
     ],

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real card
 SMALL = {"preset": "none", "device": "cuda", "pin_memory": True, "hidden": (4,)}
 SMALL |= {"env": "Pendulum-v1", "envs": 2, "max_episode_steps": 5, "frames": 16, "eval_episodes": 1}
 PPO = {"steps": 8, "minibatch": 8, "epochs": 1, "collector": "inline"}
-SAC = {"steps": 4, "minibatch": 4, "replay_ratio": 1, "warm_up": 8, "replay_size": 16}
+SAC = {"steps": 4, "minibatch": 4, "replay_ratio": 1, "warm_up": 8, "replay_size": 32}
 ROOMS = {"env": "toolkit/Navigation-v0", "network": "siamese", "hidden": (2, 2, 2), "normalize": False}
 CASES = {
     **{f"ppo {name}": PPO | {"collector": name} for name in ("inline", "sync", "async", "server", "torchrl")},
@@ -26,6 +26,10 @@ CASES = {
     "ppo masked": PPO | {"env": "Taxi-v4"},
     "ppo lstm": PPO | {"core": "lstm", "sequence": 4},
     **{f"sac {name}": SAC | {"collector": name} for name in ("inline", "async", "server")},
+    "sac quantiles": SAC | {"quantiles": 3, "noise_steps": 2, "n_step": 2, "priority": 0.5},
+    "sac masked": SAC | {"env": "Taxi-v4"},
+    "td3": SAC | {"noise_steps": 2, "priority": 0.5},
+    "dqn": SAC | {"env": "Taxi-v4", "target_every": 8},
     "a2c gae": {"steps": 4},
     "a2c monte-carlo": {"returns": "monte-carlo"},
     "reinforce": {"env": "CartPole-v1", "ranks": 1},

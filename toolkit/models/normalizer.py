@@ -1,7 +1,14 @@
 """Running statistics that live in the model, so workers and checkpoints get them with the weights."""
 
+import math
+from typing import Any, cast
+
 import torch
+from tensordict import TensorDict
 from torch import Tensor, nn
+
+from toolkit.spaces import Spaces
+from toolkit.spaces.layout import ACHIEVED, DESIRED
 
 CLIP = 10.0
 _EPSILON = 1e-8
@@ -42,3 +49,40 @@ class RunningMoments(nn.Module):
         self.count.copy_(count)
         self.shift.copy_(self.mean)
         self.scale.copy_((self.variance + _EPSILON).rsqrt())
+
+
+class Standardizer(nn.Module):
+    """`RunningMoments` for each vector in an observation, in front of networks that cannot share them."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        pairs = zip(spaces.keys, spaces.leaves, strict=True)
+        self._shapes = {key: leaf.shape for key, leaf in pairs if leaf.kind == "vector"}
+        self.moments = nn.ModuleList(RunningMoments(math.prod(shape)) for shape in self._shapes.values())
+        self._indices = {key: index for index, key in enumerate(self._shapes)}
+        if self._shapes.get(DESIRED, 0) == self._shapes.get(ACHIEVED):  # hindsight puts one for the other
+            self._indices[DESIRED] = self._indices[ACHIEVED]
+
+    def forward(self, key: Any, values: Tensor) -> Tensor:
+        if key not in self._shapes:
+            return values
+        return self._of(key)(self._rows(key, values)).reshape(values.shape)
+
+    def sums(self, batch: TensorDict) -> list[Tensor]:
+        played = batch.get(("collector", "mask"), None)
+        columns = {key: batch[key] if played is None else batch[key][played] for key in self._shapes}
+        return [self._of(key).sums(self._rows(key, column)) for key, column in columns.items()]
+
+    def add(self, sums: list[Tensor]) -> None:
+        totals: dict[RunningMoments, Any] = {}
+        for key, own in zip(self._shapes, sums, strict=True):
+            totals[self._of(key)] = totals.get(self._of(key), 0) + own
+        for moments, total in totals.items():
+            if total[-1]:
+                moments.add(total)
+
+    def _of(self, key: Any) -> RunningMoments:
+        return cast(RunningMoments, self.moments[self._indices[key]])
+
+    def _rows(self, key: Any, values: Tensor) -> Tensor:
+        return values.reshape(-1, math.prod(self._shapes[key]))

@@ -16,6 +16,7 @@ from toolkit.errors import InputError
 from toolkit.graphs.gpu import GpuOptions
 from toolkit.models.agent import Actor, Agent, DeviceActor
 from toolkit.models.layout import Layout
+from toolkit.models.normalizer import Standardizer
 from toolkit.models.tensordict_acting import NumpyFront, TensorDictActing
 from toolkit.spaces import MASK, Spaces
 
@@ -33,6 +34,7 @@ class TensorDictAgent(Agent):
     def __init__(self, make_policy: Callable[..., Any], spaces: Spaces, **arguments: Any) -> None:
         super().__init__()
         self.spaces = spaces
+        self.standardizer: Standardizer | None = None
         self._built = {"network": name_of(make_policy), "arguments": _plain(arguments, "arguments")}
         self.policy = make_policy(spaces, **arguments)
         if not isinstance(self.policy, TensorDictModuleBase):
@@ -63,10 +65,13 @@ class TensorDictAgent(Agent):
             )
         make = import_callable(make, "--network") if isinstance(make, str) else make
         with torch.random.fork_rng(devices=[]):  # loading a policy must not move the caller's generator
-            return cls(make, Spaces.from_description(description["spaces"]), **description["arguments"])
+            agent = cls(make, Spaces.from_description(description["spaces"]), **description["arguments"])
+        agent.standardizer = Standardizer(agent.spaces) if description.get("normalize") else None
+        return agent
 
     def describe(self) -> dict[str, Any]:
-        return {"kind": "tensordict", "spaces": self.spaces.describe(), **self._built}
+        described = {"kind": "tensordict", "spaces": self.spaces.describe(), **self._built}
+        return described | {"normalize": self.standardizer is not None}
 
     def exploring(self, module: TensorDictModuleBase) -> "TensorDictAgent":
         """An agent for a collector: this one's policy, with the same weights, and then `module`.
@@ -74,7 +79,9 @@ class TensorDictAgent(Agent):
         Track this one, so that evaluation and deployment have neither `module` nor its state.
         """
         both = TensorDictSequential(self.policy, module.to(self.device))
-        return TensorDictAgent(lambda _: both, self.spaces)
+        explorer = TensorDictAgent(lambda _: both, self.spaces)
+        explorer.standardizer = self.standardizer
+        return explorer
 
     def acting(self, envs: int, gpu: GpuOptions = GpuOptions()) -> Actor:
         return NumpyFront(self, envs, gpu)
@@ -98,6 +105,13 @@ class TensorDictAgent(Agent):
                 side.set(key, value)
         return batch
 
+    def statistics(self, batch: TensorDict) -> list[Tensor]:
+        return [] if self.standardizer is None else self.standardizer.sums(batch)
+
+    def add_statistics(self, statistics: list[Tensor]) -> None:
+        if self.standardizer is not None:
+            self.standardizer.add(statistics)
+
     def _decide(self, inputs: Mapping[str, Tensor], sample: bool) -> dict[Any, Tensor]:
         data, layout = self._call(inputs, sample), self._layout
         # Some outputs, such as a density, are given only with a sample.
@@ -110,6 +124,8 @@ class TensorDictAgent(Agent):
             raise InputError("This policy does not read an action mask, so it cannot obey one.")
         first = next(iter(inputs.values()))
         entries = {self._keys[leaf.key]: inputs[leaf.key] for leaf in self.actor_leaves}
+        if self.standardizer is not None:
+            entries = {key: self.standardizer(key, values) for key, values in entries.items()}
         entries |= {key: inputs[key] for key in (MASK, "is_init") if key in inputs}
         entries.setdefault("is_init", first.new_zeros((first.shape[0], 1), dtype=torch.bool))
         entries |= self._layout.state(inputs["core_state"]) if self.state_size else {}

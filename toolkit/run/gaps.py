@@ -7,11 +7,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from toolkit.errors import notice
-from toolkit.learn import Learner, Update
+from toolkit.learn import Learner, Replay, Update
 from toolkit.parallel import Ranks
 
 
 def warn_of_gaps(parts: Mapping[str, Any], ranks: Ranks) -> None:
+    has_replay = any(isinstance(part, Replay) for part in parts.values())
+    if getattr(parts["model"], "standardizer", None) is not None and not has_replay:
+        notice("warning: --normalize reaches a loss only through a Replay, and none is tracked.")
     updates = {name: part for name, part in parts.items() if isinstance(part, Update)}
     if not updates:
         return

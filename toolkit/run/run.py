@@ -19,9 +19,10 @@ from toolkit.envs import EnvSource
 from toolkit.envs.scores import NORMALIZED
 from toolkit.errors import InputError, WorkerFailed, notice
 from toolkit.graphs.gpu import upload
-from toolkit.learn import Learner
+from toolkit.learn import Learner, OffPolicyConfig
 from toolkit.learn.waiting import around_compiling
 from toolkit.models import ActorCritic, Agent, TensorDictAgent
+from toolkit.models.normalizer import Standardizer
 from toolkit.parallel.group import Group
 from toolkit.parallel.isolation import go_home, process_kept, seed_globals
 from toolkit.parallel.seeds import Stream, derive_seed
@@ -118,7 +119,10 @@ class Run:
         It seeds torch alike on every rank, so make the other networks after it.
         """
         torch.manual_seed(derive_seed(self._config.seed, Stream.WEIGHTS))
-        return TensorDictAgent(make_policy, self.env.spaces, **arguments).to(self.device)
+        agent = TensorDictAgent(make_policy, self.env.spaces, **arguments)
+        if isinstance(self._config, OffPolicyConfig) and self._config.normalize:
+            agent.standardizer = Standardizer(agent.spaces)
+        return agent.to(self.device)
 
     def track(self, *, model: Agent, learner: Any = None, **others: Any) -> None:
         """Save these in every checkpoint, and restore them now on resume. Each has a `state_dict`.

@@ -20,6 +20,7 @@ from toolkit.spaces.stored import describe_space, rebuild_space
 Path = tuple[str | int, ...]
 Arrays = dict[str, np.ndarray]
 MASK = "action_mask"
+ACHIEVED, DESIRED = ("observation", "achieved_goal"), ("observation", "desired_goal")  # of a goal env
 _MOST_NUMBERS = {"observation": 100_000_000, "action": 10_000_000}
 _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 

@@ -39,6 +39,7 @@ class OffPolicyConfig(AgentConfig):
             (config.compile == "off" or run.device.type != "cpu") and "it is for a compiled update on a CPU"
         ),
     )
+    normalize: bool = setting(False, "Standardise vector observations, as the run goes.")
     replay_dir: str | None = setting(
         None, "Keep the replay memory on disk, in this folder.", changeable=True, role="incidental"
     )

@@ -11,8 +11,7 @@ import numpy as np
 
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice
-
-ACHIEVED, DESIRED = ("observation", "achieved_goal"), ("observation", "desired_goal")
+from toolkit.spaces.layout import ACHIEVED, DESIRED
 
 
 class Hindsight:

@@ -16,13 +16,14 @@ from toolkit.config.files import user_path
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice
 from toolkit.learn.off_policy.config import OffPolicyConfig
-from toolkit.learn.off_policy.hindsight import ACHIEVED, DESIRED, Hindsight
+from toolkit.learn.off_policy.hindsight import Hindsight
 from toolkit.learn.off_policy.log import BACK, LINK_BYTES, Columns, Log
 from toolkit.learn.off_policy.priorities import Priorities
 from toolkit.learn.off_policy.steps import REWARD, TERMINATED, TRUNCATED, Steps, after
 from toolkit.models import TensorDictAgent
 from toolkit.parallel import Ranks
 from toolkit.parallel.seeds import Stream, derive_seed
+from toolkit.spaces.layout import ACHIEVED, DESIRED
 
 # A draw costs as much as a small compiled update, so many minibatches are drawn at once.
 _DRAWN_BYTES, _DRAWN_BY_PRIORITY = 4 << 20, 8
@@ -50,7 +51,7 @@ class Replay:
     def __init__(
         self, agent: TensorDictAgent, config: OffPolicyConfig, env: EnvSource, ranks: Ranks | None = None
     ) -> None:
-        self._config, self._ranks, self._device = config, ranks or Ranks(), agent.device
+        self._config, self._ranks, self._agent, self._device = config, ranks or Ranks(), agent, agent.device
         spaces, depth = agent.spaces, config.frame_stack
         self._frame_bytes = spaces.frame_bytes
         row_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in spaces.leaves) // depth
@@ -138,7 +139,7 @@ class Replay:
         if self._priorities:
             correction = 0.4 + 0.6 * min(1, self._collected / config.frames)
             columns["priority_weight"] = self._priorities.weights(first % log.size, correction)
-        return TensorDict({k: torch.from_numpy(c).to(self._device) for k, c in columns.items()}, [count])
+        return self._for_the_loss(columns, count)
 
     def state_dict(self) -> dict[str, Any]:
         return self._mark()(None)
@@ -166,6 +167,13 @@ class Replay:
                 "warning: files in the run's replay folder are missing or damaged, so the replay memory goes "
                 f"on with its last {self.frames:,} frames."
             )
+
+    def _for_the_loss(self, columns: Columns, count: int) -> TensorDict:
+        tensors = {key: torch.from_numpy(column).to(self._device) for key, column in columns.items()}
+        if (standardizer := self._agent.standardizer) is not None:
+            for key in self._steps.observed:
+                tensors |= {side: standardizer(key, tensors[side]) for side in (key, after(key))}
+        return TensorDict(tensors, [count])
 
     def _append(self, rows: Columns) -> None:
         lost, gained = self._log.append(rows)
