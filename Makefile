@@ -21,7 +21,7 @@ setup: $(READY)
 
 # Another 2 GB, which only the slow tests, the site and the benchmarks need.
 .venv/.full: .venv/.ready
-	$(INSTALL) ".[docs,bench,wandb,mlflow,envpool,ray]"
+	$(INSTALL) ".[docs,bench,wandb,mlflow,envpool,ray,minari]"
 	touch $@
 
 demo: $(READY)
@@ -31,7 +31,7 @@ pages: $(READY)
 	$(PYTHON) -m tests.generated_pages
 
 docs: $(FULL)
-	$(PYTHON) -m mkdocs build --strict --config-file .mkdocs.yml
+	$(PYTHON) -m zensical build --strict --config-file .mkdocs.yml
 
 lint: $(READY)
 	$(PYTHON) -m ruff check .

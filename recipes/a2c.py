@@ -17,7 +17,7 @@ from toolkit.config import Env, setting
 from toolkit.learn import Learner, add_values, explained_variance, returns_to_go, standardize
 from toolkit.models import ActorCritic
 from toolkit.parallel import Ranks
-from toolkit.run import Result, Run, main
+from toolkit.run import EachBatch, Result, Run, main
 
 
 def whole_episodes(config: "Config", run: Run) -> str | bool:
@@ -78,8 +78,8 @@ def make_learner(model: ActorCritic, config: Config, ranks: Ranks, **options: An
     return Learner(model, loss, config, updates=updates, ranks=ranks, **options)
 
 
-def train(config: Config) -> Result:
-    with Run(config, train) as run:
+def train(config: Config, each_batch: EachBatch | None = None) -> Result:
+    with Run(config, train, each_batch) as run:
         model = run.make_model()
         if config.returns == "gae":
             advantage = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None)

@@ -13,7 +13,7 @@ from toolkit.collect import WorkerConfig
 from toolkit.config import Env, Optimizer, setting
 from toolkit.learn import Learner, add_values, explained_variance
 from toolkit.models import ActorCritic
-from toolkit.run import Hogwild, HogwildWorker, Result, Run, main
+from toolkit.run import EachBatch, Hogwild, HogwildWorker, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,8 +67,8 @@ def work(worker: HogwildWorker, config: Config) -> None:
         worker.log(metrics, lr=lr, explained_variance=explained_variance(batch))
 
 
-def train(config: Config) -> Result:
-    with Run(config) as run:
+def train(config: Config, each_batch: EachBatch | None = None) -> Result:
+    with Run(config, each_batch=each_batch) as run:
         model = run.make_model()
         learner = make_learner(model, config)
         workers = Hogwild(run.env, model, learner, config, work, config.shared_optimizer)

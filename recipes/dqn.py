@@ -16,7 +16,7 @@ from toolkit.collect import make_collector
 from toolkit.config import setting
 from toolkit.learn import OffPolicyConfig, Replay, Update
 from toolkit.models import EpsilonGreedy, Spaces, TensorDictAgent, perceptron
-from toolkit.run import Result, Run, main
+from toolkit.run import EachBatch, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,8 +70,8 @@ def make_loss(agent: TensorDictAgent, config: Config) -> DQNLoss:
     return loss
 
 
-def train(config: Config) -> Result:
-    with Run(config, train) as run:
+def train(config: Config, each_batch: EachBatch | None = None) -> Result:
+    with Run(config, train, each_batch) as run:
         shape = {"hidden": config.hidden, "layer_norm": config.layer_norm, "duelling": config.duelling}
         agent = run.make_agent(make_policy, **shape)
         loss = make_loss(agent, config)
@@ -91,7 +91,7 @@ def train(config: Config) -> Result:
         update = Update(step, config, optimizers=[optimizer], ranks=run.ranks)
         replay, random = Replay(agent, config, run.env, run.ranks), EpsilonGreedy(agent.spaces)
         explorer = agent.exploring(random)
-        collector = make_collector(run.env, explorer, config, run.ranks, random_frames=config.warm_up)
+        collector = make_collector(run.env, explorer, config, run.ranks, random_frames=config.random_frames)
         run.track(model=agent, learner=update, loss=loss, replay=replay, exploration=random)
 
         for batch in run.batches(collector):

@@ -21,7 +21,7 @@ from toolkit.learn import (
     passes,
     standardize,
 )
-from toolkit.run import Result, Run, main
+from toolkit.run import EachBatch, Result, Run, main
 
 LAGGING = ("async", "ray", "torchrl")
 
@@ -64,8 +64,8 @@ class Config(CollectorConfig):
             raise InputError(f"--sequence {self.sequence} must divide --steps {self.steps}.")
 
 
-def train(config: Config) -> Result:
-    with Run(config, train) as run:
+def train(config: Config, each_batch: EachBatch | None = None) -> Result:
+    with Run(config, train, each_batch) as run:
         model = run.make_model()
         advantage = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None)
         loss = ClipPPOLoss(

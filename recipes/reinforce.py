@@ -4,6 +4,7 @@ python recipes/reinforce.py --ranks 4
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from tensordict import TensorDict
@@ -14,7 +15,7 @@ from toolkit.config import Activation, Env, RunConfig, setting
 from toolkit.learn import Learner, returns_to_go
 from toolkit.models import ActorCritic
 from toolkit.parallel import Ranks
-from toolkit.run import Result, Run, main
+from toolkit.run import EachBatch, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +29,10 @@ class Config(RunConfig):
     envs: int = setting(10, "Episodes that each rank plays for one update.", least=1, most=1_000_000)
     steps: int = setting(128, "Has no effect here.", least=1, ignored=lambda *_: "batches are whole episodes")
     stop_at: float | None = setting(
-        None, "Stop when the running return passes this. By default the env's threshold.", changeable=True
+        None, "Stop when the return reaches this. By default the env's threshold.", changeable=True
+    )
+    stop_on: Literal["recent", "running", "eval"] = setting(
+        "running", "The return that --stop-at reads.", changeable=True, ignored=lambda *_: False
     )
     hidden: tuple[int, ...] = (10,)
     activation: tuple[Activation, ...] = ("relu",)
@@ -75,8 +79,8 @@ def make_learner(model: ActorCritic, config: Config) -> Learner:
     return Learner(model, loss, config)
 
 
-def train(config: Config) -> Result:
-    with Run(config, train) as run:
+def train(config: Config, each_batch: EachBatch | None = None) -> Result:
+    with Run(config, train, each_batch) as run:
         model = run.make_model()
         learner = make_learner(model, config)
         collector = episode_collector(run.env, model, config, run.ranks)

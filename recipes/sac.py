@@ -7,10 +7,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import Tensor
 from torch.distributions import Categorical
+from torch.nn import Hardtanh
 from torch.optim import Adam
 from torchrl.modules import ProbabilisticActor, TanhNormal
 from torchrl.objectives import DiscreteSACLoss, SACLoss, SoftUpdate, TQCLoss
@@ -20,7 +22,7 @@ from toolkit.collect import make_collector
 from toolkit.config import Env, setting
 from toolkit.learn import OffPolicyConfig, Replay, Update
 from toolkit.models import LastingNoise, Spaces, TensorDictAgent, perceptron
-from toolkit.run import Result, Run, main
+from toolkit.run import EachBatch, Result, Run, main
 
 
 def for_box(config: Any, run: Run) -> str | bool:
@@ -47,6 +49,10 @@ class Config(OffPolicyConfig):
         ignored=lambda config, run: run.env.spaces.continuous and "the actions are continuous",
     )
     noise_steps: float = setting(1.0, "Steps that exploration noise lasts.", least=1, ignored=for_box)
+    mean_clip: float | None = setting(
+        None, "Clip the mean to this size, before tanh.", above=0, ignored=for_box
+    )
+    burn_in: int = setting(0, "Batches after the warm-up that train only the critics.", least=0)
     quantiles: int = setting(1, "Of the return, from each critic; TQC has 25.", least=1, most=1_000)
     drop: int = setting(
         2,
@@ -65,13 +71,17 @@ def masked(logits: Tensor, mask: Tensor) -> Tensor:
     return logits.masked_fill(~mask, -1e8)  # with -inf, the entropy would be NaN
 
 
-def make_policy(spaces: Spaces, hidden: tuple[int, ...]) -> ProbabilisticActor:
+def make_policy(
+    spaces: Spaces, hidden: tuple[int, ...], mean_clip: float | None = None
+) -> ProbabilisticActor:
     if spaces.choices:
         layers = [perceptron(spaces, hidden, spaces.options, ["logits"])]
         layers += [TensorDictModule(masked, ["logits", "action_mask"], ["logits"])] * spaces.masked
         return ProbabilisticActor(TensorDictSequential(*layers), ["logits"], distribution_class=Categorical)
     bounds, keys = spaces.bounds, ["loc", "scale"]
     body = perceptron(spaces, hidden, 2 * spaces.continuous, keys, NormalParamExtractor("exp"))
+    if mean_clip:
+        body = TensorDictSequential(body, TensorDictModule(Hardtanh(-mean_clip, mean_clip), ["loc"], ["loc"]))
     return ProbabilisticActor(body, keys, distribution_class=TanhNormal, distribution_kwargs=bounds)
 
 
@@ -97,19 +107,20 @@ def make_loss(agent: TensorDictAgent, config: Config) -> SACLoss | DiscreteSACLo
     return SACLoss(*networks, loss_function="l2", **options)
 
 
-def train(config: Config) -> Result:
-    with Run(config, train) as run:
-        agent = run.make_agent(make_policy, hidden=config.hidden)
+def train(config: Config, each_batch: EachBatch | None = None) -> Result:
+    with Run(config, train, each_batch) as run:
+        agent = run.make_agent(make_policy, hidden=config.hidden, mean_clip=config.mean_clip)
         loss = make_loss(agent, config)
         loss.make_value_estimator(gamma=config.gamma)
         targets = SoftUpdate(loss, tau=config.tau)
         optimizer = Adam(loss.parameters(), config.lr)
+        trains_actor = torch.ones((), device=run.device)
 
         def step(batch: TensorDict) -> TensorDict:
             if "action_mask" in batch:  # fewer legal actions allow less entropy
                 loss.target_entropy.copy_(config.entropy_share * batch["action_mask"].sum(-1).log().mean())
             terms = loss(batch)  # each term's gradient reaches only its own network
-            update.backward(terms["loss_actor"] + terms["loss_qvalue"] + terms["loss_alpha"])
+            update.backward(terms["loss_qvalue"] + trains_actor * (terms["loss_actor"] + terms["loss_alpha"]))
             optimizer.step()
             targets.step()
             return terms
@@ -118,11 +129,12 @@ def train(config: Config) -> Result:
         replay = Replay(agent, config, run.env, run.ranks)
         lasts = config.noise_steps > 1 and agent.spaces.continuous
         explorer = agent.exploring(LastingNoise(agent.spaces, config.noise_steps)) if lasts else agent
-        collector = make_collector(run.env, explorer, config, run.ranks, random_frames=config.warm_up)
+        collector = make_collector(run.env, explorer, config, run.ranks, random_frames=config.random_frames)
         run.track(model=agent, learner=update, loss=loss, replay=replay)
 
         for batch in run.batches(collector):
             replay.extend(batch)
+            trains_actor.fill_(run.frames >= config.warm_up + config.burn_in * batch.numel() * run.ranks.size)
             for samples in replay.samples(config.minibatch):
                 run.log(update(samples, config.minibatch))
             run.log(replay_frames=replay.frames)

@@ -16,7 +16,7 @@ from toolkit.collect import make_collector
 from toolkit.config import Env, setting
 from toolkit.learn import OffPolicyConfig, Replay, Update
 from toolkit.models import LastingNoise, Spaces, TensorDictAgent, WithinBounds, perceptron
-from toolkit.run import Result, Run, main
+from toolkit.run import EachBatch, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +61,8 @@ def make_loss(agent: TensorDictAgent, config: Config) -> TD3Loss:
     )
 
 
-def train(config: Config) -> Result:
-    with Run(config, train) as run:
+def train(config: Config, each_batch: EachBatch | None = None) -> Result:
+    with Run(config, train, each_batch) as run:
         agent = run.make_agent(make_policy, hidden=config.hidden)
         loss = make_loss(agent, config)
         loss.make_value_estimator(gamma=config.gamma)
@@ -89,7 +89,7 @@ def train(config: Config) -> Result:
         update = Update(step, config, optimizers=[actor, critics], ranks=run.ranks)
         replay, cycle = Replay(agent, config, run.env, run.ranks), config.policy_delay * config.minibatch
         explorer = agent.exploring(LastingNoise(agent.spaces, config.noise_steps, config.noise))
-        collector = make_collector(run.env, explorer, config, run.ranks, random_frames=config.warm_up)
+        collector = make_collector(run.env, explorer, config, run.ranks, random_frames=config.random_frames)
         run.track(model=agent, learner=update, loss=loss, replay=replay)
 
         for batch in run.batches(collector):

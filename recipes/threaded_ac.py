@@ -13,7 +13,7 @@ from torchrl.objectives.value.functional import vtrace_advantage_estimate
 from toolkit.collect import replay_collector
 from toolkit.config import Env, RunConfig, setting
 from toolkit.learn import Learner, ReplayMemory, add_values, explained_variance
-from toolkit.run import Result, Run, main
+from toolkit.run import EachBatch, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +51,8 @@ def add_vtrace(batch: TensorDict, gamma: float) -> TensorDict:
     return batch
 
 
-def train(config: Config) -> Result:
-    with Run(config) as run:
+def train(config: Config, each_batch: EachBatch | None = None) -> Result:
+    with Run(config, each_batch=each_batch) as run:
         model = run.make_model()
         loss = A2CLoss(
             model.actor,

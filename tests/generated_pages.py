@@ -6,6 +6,7 @@ import importlib
 import inspect
 import re
 import textwrap
+import types
 import typing
 from pathlib import Path
 
@@ -28,8 +29,8 @@ they combine. A preset may give other values than these defaults. Those marked â
 """
 # Only the toolkit calls these.
 INTERNAL = {"for_rendering", "make_on_device", "make_vector", "register_here", "make_torchrl"}
-INTERNAL |= {"share_transforms", "transform_warnings", "acting_on_device"}
-SPACES = ("keys", "width", "bounds", "action_spec")
+INTERNAL |= {"share_transforms", "transform_warnings", "acting_on_device", "require_attribute"}
+SPACES = ("keys", "width", "bounds", "options", "has_images", "action_spec")
 
 
 def signature(name, function):
@@ -55,7 +56,8 @@ def class_blocks(name, kind):
         and not getattr(kind, "_is_protocol", 0)
     ):
         yield signature(name, kind.__init__)
-    yield prose(kind) if not (kind.__doc__ or "").startswith(f"{name}(") else ""
+    own = vars(kind).get("__doc__") or ""  # a config's `__doc__` also lists its settings
+    yield prose(types.SimpleNamespace(__doc__=own)) if not own.startswith(f"{name}(") else ""
     if hasattr(kind, "from_file") or name.endswith("Settings"):
         yield "Its keywords are [settings](settings.md)."
     elif fields := [field for field in vars(kind).get("__annotations__", ()) if field[0] != "_"]:
@@ -90,7 +92,11 @@ def api_blocks():
             else:
                 choices = typing.get_args(thing) if typing.get_origin(thing) is typing.Literal else ()
                 listed = ": " + ", ".join(f"`{choice}`" for choice in choices) if choices else ""
-                yield f"The type of a setting, for a `Config` that changes its default{listed}."
+                yield (
+                    "A function that takes the `Run`."
+                    if name == "EachBatch"
+                    else f"The type of a setting, for a `Config` that changes its default{listed}."
+                )
 
 
 def settings_blocks():

@@ -1,8 +1,10 @@
+import copy
 import json
 import subprocess
 import sys
 import time
 
+import numpy as np
 import psutil
 import torch
 
@@ -45,6 +47,18 @@ def collect(config, batches=1, between=lambda model: None):
     finally:
         collector.close()
     return model, results
+
+
+def random_decisions(settings, file):
+    """An .npz for `bc`, of that env's spaces."""
+    spaces = EnvSource.from_settings({"env_kwargs": {}} | settings).spaces
+    parts = [("observations", leaf.path, leaf.space) for leaf in spaces.leaves]
+    arrays = {}
+    for name, path, space in parts + [("actions", *part) for part in spaces.action_parts]:
+        (space := copy.deepcopy(space)).seed(0)
+        arrays["/".join(map(str, (name, *path)))] = [space.sample() for _ in range(40)]
+    np.savez(file, **arrays)
+    return file
 
 
 def rows(folder):

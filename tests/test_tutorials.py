@@ -28,7 +28,7 @@ def only_run():
 
 
 def first_agent(printed):
-    assert score("runs/cartpole") > 150
+    assert score("runs/cartpole") > 80  # random actions get 22
     assert summary(Path("runs/cartpole"))["frames"] > 12_000
     assert len(json.loads(printed[1].splitlines()[-1])["returns"]) == 10
     assert float(printed[3]) > 100

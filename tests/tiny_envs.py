@@ -7,6 +7,7 @@ import time
 
 import gymnasium
 import numpy as np
+import torch
 from gymnasium.spaces import Box, Dict, Discrete, Text
 
 
@@ -226,3 +227,44 @@ class Forbidden(gymnasium.Env):
     def step(self, action):
         assert action in (0, 1)
         return np.zeros((4, 4, 1), np.uint8), float(action == self.side) - 2, True, False, {}
+
+
+class Shop(Counter):
+    """Three days. It pays `price` a day, and reports its costs as a real simulator might."""
+
+    def __init__(self, price=1.0, actions=None):
+        super().__init__(actions=actions)
+        self.price = price
+
+    def step(self, action):
+        shown, _, *ends, _ = super().step(action)
+        info = {"costs": {"holding": np.array([self.count]), "fixed": 2}, "note": "open", "stock": np.ones(3)}
+        info |= {"stockout": True} if self.count == 2 else {}
+        return shown, self.price, *ends, info | {"price": self.price}
+
+
+class TensorShops(gymnasium.vector.VectorEnv):
+    """`Shop`s that take and give tensors alone, and pay the action too. Row n's episodes take 2 + n days."""
+
+    single_observation_space, single_action_space = Counter.observation_space, Discrete(2)
+
+    def __init__(self, num_envs, mode="SameStep", device="cpu"):
+        self.num_envs, self.price, self.metadata = num_envs, 1.0, {"autoreset_mode": mode}
+        self.days, self.lengths = (
+            torch.zeros(num_envs, 1, device=device),
+            2 + torch.arange(num_envs, device=device),
+        )
+
+    def reset(self, *, seed=None, options=None):
+        self.days[options["reset_mask"] if options else ...] = 0
+        return self.days, {}
+
+    def step(self, actions):
+        mode, was_over = self.metadata["autoreset_mode"], self.days[:, 0] == self.lengths
+        self.days += 1
+        self.days[was_over] = 0
+        over, info = self.days[:, 0] == self.lengths, {"costs": {"holding": self.days[:, 0].clone()}}
+        if mode == "SameStep":
+            info["final_obs"] = self.days.clone()
+            self.days[over] = 0
+        return self.days, (self.price + actions.float()) * ~was_over, over & False, over, info

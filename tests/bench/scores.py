@@ -26,7 +26,13 @@ CASES = {
     "ppo-mujoco-hopper": ("ppo --env Hopper-v5", 2400),
     "ppo-mujoco-walker2d": ("ppo --env Walker2d-v5", 3500),
     "ppo-mujoco-halfcheetah": ("ppo --env HalfCheetah-v5", 5800),
-    "sac-pendulum": ("sac", -200),
+    "sac-pendulum": ("sac", -155),
+    "sac-mountaincar": ("sac --env MountainCarContinuous-v0", 94),
+    "sac-walker": ("sac --env BipedalWalker-v3", 310),
+    "sac-halfcheetah": ("sac --env HalfCheetah-v5", 9535),
+    "td3-pendulum": ("td3", -155),
+    "dqn-cartpole": ("dqn", 500),
+    "dqn-lunarlander": ("dqn --env LunarLander-v3", 220),
     "threaded-catch": ("threaded_ac", 0.8),
     "threaded-adagrad": ("threaded_ac --preset catch-adagrad", 0.8),
     "threaded-cartpole": ("threaded_ac --env CartPole-v1", 475),
@@ -51,7 +57,8 @@ def score(name, seed, folder):
     began = time.perf_counter()
     toolkit("train", *shlex.split(CASES[name][0]), "--seed", seed, "--out", out)
     seconds = time.perf_counter() - began
-    scores = json.loads(toolkit("eval", out, "--episodes", 100, "--json", "--trust-code"))
+    episodes = 200 if name in ("sac-pendulum", "td3-pendulum") else 100
+    scores = json.loads(toolkit("eval", out, "--episodes", episodes, "--json", "--trust-code"))
     summary = json.loads((out / "summary.json").read_text())
     return scores["return_mean"], summary["frames"], summary["epochs"], seconds
 

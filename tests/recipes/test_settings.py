@@ -11,7 +11,7 @@ import torch
 from gymnasium.spaces import Box, Dict
 
 from tests.envs.test_as_written import Grid, Thermostat
-from tests.helpers import last_checkpoint, rows, summary
+from tests.helpers import last_checkpoint, random_decisions, rows, summary
 from tests.tiny_envs import Counter, Line
 from toolkit.cli.recipes import recipe_sources
 from toolkit.config.fields import flag, settings_of
@@ -25,6 +25,7 @@ BASES = {
     "a3c": {"steps": 8, "workers": 1, "log_every": 48},  # one worker that never pauses repeats
     "reinforce": {"ranks": 1, "normalize": True},
     "threaded_ac": {"steps": 8, "minibatch": 16, "collector": "inline"},
+    "bc": {"steps": 8, "minibatch": 8, "normalize": True},
     "sac": OFF_POLICY,
     "td3": OFF_POLICY | {"replay_ratio": 4},
     "dqn": OFF_POLICY | {"env": "CartPole-v1", "target_every": 32, "epsilon_frames": 16, "frames": 64},
@@ -150,6 +151,9 @@ LEARNING = {
     "epsilon": (1, {}),
     "epsilon_frames": (999, {}),
     "lr_end": (0, {}),
+    "random_start": (False, {}),
+    "mean_clip": (0.01, {}),
+    "validation": (0.5, {}),
 }
 WIDE = {"hidden": (96, 96), "minibatch": 96, "replay_ratio": 12, "compile": "on", "precision": "float32"}
 FOR_REPLAY = {
@@ -160,6 +164,14 @@ FOR_REPLAY = {
 }
 # Where a recipe needs other values than those.
 OWN = {
+    "bc": {
+        "activation": (("elu",), {}),
+        "squash_mean": (False, {}),
+        "log_std": (0, {"optimizer": "sgd", "max_grad_norm": 0, "lr": 1e-3}),
+        "lr_schedule": ("constant", {}),
+        "entropy": (0.5, {"env": "CartPole-v1"}),
+        "stop_at": (-1e6, {"eval_every": 16}),
+    },
     "sac": FOR_REPLAY,
     "td3": FOR_REPLAY,
     "dqn": FOR_REPLAY
@@ -192,12 +204,19 @@ SHARED = {
     "learn/test_fast_paths.py": "compile cuda_graphs pin_memory device",
     "config/test_config.py": "preset",
     "learn/test_replay.py": "replay_dir",
+    "recipes/test_bc.py": "data",
+    "run/test_figures.py": "info_sum best_by",
+    "run/test_steering.py": "stop_on time_limit eval_env eval_env_kwargs",
 }
 NOT_APPLICABLE = {
     ("reinforce", "steps"),  # said in a warning
     ("reinforce", "critic_keys"),  # refused
     ("td3", "eval_sample"),  # their policies are deterministic, and a warning says so
     ("dqn", "eval_sample"),
+    # The env only evaluates a clone, which learns from no reward, has no critic, and keeps its noise fixed.
+    *(("bc", name) for name in ("env_kwargs", "wrappers", "max_episode_steps", "targets", "critic_keys")),
+    *(("bc", name) for name in ("gamma", "normalize_rewards", "reward_clip", "reward_scale")),
+    *(("bc", name) for name in ("core", "core_size", "core_layers", "shared_std", "log_std_scale")),
     ("threaded_ac", "collector"),  # a thread does not repeat; test_threaded_ac.py watches it
 }
 
@@ -231,6 +250,7 @@ def train(tmp_path_factory):
         if not any(out.iterdir()):
             settings = TINY | BASES[recipe] | settings
             known = {name: value for name, value in settings.items() if name in settings_of(module.Config)}
+            known |= {"data": random_decisions(known, out.with_suffix(".npz"))} if recipe == "bc" else {}
             module.train(module.Config(**known, out=out))
         return out
 

@@ -7,7 +7,7 @@ import json
 import pytest
 import torch
 
-from tests.helpers import small_config
+from tests.helpers import random_decisions, small_config
 from tests.pretend_gpu import WrongDevice, on_pretend_gpu, pretend_gpu
 from toolkit.parallel.processes import Children
 from toolkit.recipes import ppo, sac
@@ -30,6 +30,7 @@ CASES = {
     "sac masked": SAC | {"env": "Taxi-v4"},
     "td3": SAC | {"noise_steps": 2, "priority": 0.5},
     "dqn": SAC | {"env": "Taxi-v4", "target_every": 8},
+    "bc": {"steps": 4, "minibatch": 4},
     "a2c gae": {"steps": 4},
     "a2c monte-carlo": {"returns": "monte-carlo"},
     "reinforce": {"env": "CartPole-v1", "ranks": 1},
@@ -47,9 +48,10 @@ def test_no_tensor_is_on_the_wrong_device_in_a_run_or_its_resume(case, tmp_path,
         lambda own, target, jobs: start(own, functools.partial(on_pretend_gpu, target), jobs),
     )
     monkeypatch.setattr("toolkit.models.tensordict_acting._MOST_TRACES", 0)  # a trace sees the real device
+    data = {"data": random_decisions(SMALL, tmp_path / "data.npz")} if case == "bc" else {}
     with pretend_gpu():
         for more in ({}, {"frames": 64, "resume": True}):
-            result = recipe.train(recipe.Config(**SMALL | CASES[case] | more, out=tmp_path))
+            result = recipe.train(recipe.Config(**SMALL | CASES[case] | data | more, out=tmp_path))
     assert result.frames >= 64
     assert json.loads((tmp_path / "summary.json").read_text())["hardware"]["device"] == "cuda:0"
 

@@ -35,10 +35,11 @@ def video_command(arguments: Sequence[str]) -> None:
 
 def export_command(arguments: Sequence[str]) -> None:
     to = Setting("to", str, None, "The new .onnx or .pt2 file.")
-    run, given = parse_command("export", "RUN", [to, *_OPENING], arguments)
+    also = Setting("with", tuple[Literal["value", "probabilities"], ...], (), "More outputs.")
+    run, given = parse_command("export", "RUN", [to, also, *_OPENING], arguments)
     if "to" not in given:
         raise InputError("Name the file to write with --to, such as policy.onnx or policy.pt2.")
-    print(toolkit.export(run, **given))
+    print(toolkit.export(run, also=given.pop("with", ()), **given))
 
 
 def eval_command(arguments: Sequence[str]) -> None:
@@ -46,6 +47,8 @@ def eval_command(arguments: Sequence[str]) -> None:
         Setting("episodes", int, 10, "How many episodes to play.", least=1),
         Setting("json", bool, False, "Print one JSON object."),
         Setting("device", str, "cpu", "auto, cpu, cuda or cuda:N."),
+        Setting("record", str | None, None, "Write the steps to this .npz file, which bc can clone."),
+        *run_settings("info_sum"),
     ]
     run, given = parse_command("eval", "RUN", [*settings, *_PLAYING], arguments)
     as_json = given.pop("json", False)

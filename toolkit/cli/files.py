@@ -4,17 +4,22 @@ from collections.abc import Sequence
 
 import toolkit
 from toolkit.cli.arguments import checked_flags, parse_command
-from toolkit.config.fields import Setting
+from toolkit.config.fields import Setting, settings_of
+from toolkit.config.groups import EnvSettings
 from toolkit.errors import InputError
 
 
 def import_command(arguments: Sequence[str]) -> None:
-    file, given = parse_command(
-        "import", "FILE", [Setting("out", str, None, "The new run folder.")], arguments
-    )
+    settings = [
+        Setting("out", str, None, "The new run folder."),
+        Setting("env", str, None, "For a Stable-Baselines3 model: its env."),
+        Setting("statistics", str | None, None, "For a Stable-Baselines3 model: its VecNormalize file."),
+        *(own for name, own in settings_of(EnvSettings).items() if name not in ("env", "env_backend")),
+    ]
+    file, given = parse_command("import", "FILE", settings, arguments)
     if "out" not in given:
         raise InputError("Name the new run folder with --out.")
-    print(f"Run: {toolkit.import_checkpoint(file, given['out'])}")
+    print(f"Run: {toolkit.import_checkpoint(file, **given)}")
 
 
 def scenes_command(arguments: Sequence[str]) -> None:

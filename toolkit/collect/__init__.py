@@ -7,6 +7,7 @@ from toolkit.collect.choice import (
     make_collector,
     replay_collector,
 )
+from toolkit.collect.decisions import Decisions
 from toolkit.collect.protocol import Collected, Collector
 from toolkit.config.groups import CollectorName
 
@@ -15,6 +16,7 @@ __all__ = [
     "Collector",
     "CollectorConfig",
     "CollectorName",
+    "Decisions",
     "WorkerConfig",
     "episode_collector",
     "make_collector",

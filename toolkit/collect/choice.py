@@ -18,7 +18,7 @@ from toolkit.config import AgentConfig, RunConfig
 from toolkit.config.base import BaseConfig
 from toolkit.config.groups import CollectorSettings, WorkerSettings
 from toolkit.envs import EnvSource
-from toolkit.errors import InputError, require_extra
+from toolkit.errors import InputError, notice, require_extra
 from toolkit.models import Agent
 from toolkit.parallel import Ranks
 from toolkit.parallel.processes import Children, usable_cpus
@@ -50,6 +50,8 @@ def make_collector(
     if config.collector == "torchrl":
         source.share_transforms()
     assignment = Assignment.for_learner(source, config, ranks, random_frames)
+    if source.takes_tensors and config.collector != "device" and ranks.rank == 0:
+        notice("This env works with tensors. --collector device would keep them from going through NumPy.")
     if config.collector == "inline":
         return InlineCollector(assignment, model, config.env_timeout)
     if config.collector == "device":

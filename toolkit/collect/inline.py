@@ -1,7 +1,8 @@
 """Collection in the learner's own thread: the simplest to debug."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from typing import Any
 
 from tensordict import TensorDict
 
@@ -48,6 +49,10 @@ class InlineCollector:
 
     def update_weights(self) -> None:
         self._version += 1
+
+    def set_env(self, values: Mapping[str, Any]) -> None:
+        assert self._rollout is not None, "start() comes first"
+        self._rollout.envs.set_attributes(values)
 
     def close(self) -> None:
         self._held.close()

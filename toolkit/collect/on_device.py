@@ -1,6 +1,7 @@
-"""Collection from a batched TorchRL env, with env, policy and batch all on the learner's device."""
+"""Collection from a batched env of tensors, with env, policy and batch all on the learner's device."""
 
-import functools
+import math
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,10 +10,10 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from toolkit.collect.protocol import Collected
+from toolkit.collect.protocol import Collected, frames_in
 from toolkit.collect.rollout import Assignment
-from toolkit.envs.batch import Episode
-from toolkit.envs.from_torchrl import set_action
+from toolkit.envs.attributes import set_attributes
+from toolkit.envs.figures import Episode, is_summed, logged_as
 from toolkit.models import Agent
 from toolkit.models.deployed import LegalActions
 from toolkit.models.distribution import uniform_actions
@@ -41,8 +42,9 @@ class DeviceCollector:
         self._held.enter_context(watching())
         self._env = self._make_env() if self._env is None else self._env
         with env_code("The env", self._timeout):
-            self._env.set_seed(assignment.seeds(Stream.ENV)[0])
-            self._now = self._env.reset()
+            self.set_env(assignment.source.changes)
+            self._env.reset(assignment.seeds(Stream.ENV)[0])
+        self._summed: dict[str, Tensor] = {}
         self._is_init = torch.ones(size, 1, dtype=torch.bool, device=device)
         self._state = torch.zeros(size, self._model.state_size, device=device)
         self._sums = torch.zeros(
@@ -56,6 +58,7 @@ class DeviceCollector:
             for noise in self._actor.draw(self._generator, self._assignment.steps):
                 steps.append(self._step(noise))
                 beat()
+        episodes = _episodes([step.pop("episode") for step in steps], [step.pop("ended") for step in steps])
         columns = {key: torch.stack([step[key] for step in steps], 1) for key in steps[0]}
         for key, column in columns.items():
             if column.is_floating_point() and key[0] == "next" and not column.isfinite().all():
@@ -68,23 +71,27 @@ class DeviceCollector:
         indices = torch.tensor(self._assignment.indices, device=self._device)
         batch["env"] = indices[:, None].repeat(1, len(steps))
         batch["policy_version"] = torch.full_like(batch["env"], self._version)
-        episodes = _episodes(batch.pop("episode"), batch["next", "done"].squeeze(-1))
-        return Collected(self._model.arrange(batch), batch.numel(), episodes, {"policy_lag": 0.0})
+        return Collected(self._model.arrange(batch), frames_in(batch), episodes, {"policy_lag": 0.0})
 
     def update_weights(self) -> None:
         self._version += 1
 
+    def set_env(self, values: Mapping[str, Any]) -> None:
+        set_attributes(self._env.env, values)
+
     def close(self) -> None:
         env, self._env = self._env, None
         with self._held:
-            close_all([] if env is None else [functools.partial(env.close, raise_if_closed=False)])
+            close_all([] if env is None else [env.close])
 
     def _make_env(self) -> Any:
         with env_code("The env", self._timeout):
-            return self._assignment.source.make_on_device(self._size, self._device)
+            return self._assignment.source.make_on_device(
+                self._size, self._device, self._assignment.seeds(Stream.GLOBAL)[0]
+            )
 
-    def _step(self, noise: Tensor) -> dict[Any, Tensor]:
-        is_init, inputs = self._is_init, self._observations(self._now)
+    def _step(self, noise: Tensor) -> dict[Any, Any]:
+        is_init, inputs = self._is_init, dict(self._env.now)
         if self._model.state_size:
             inputs["core_state"] = self._state * ~is_init
         decision = self._actor.act(inputs | {"is_init": is_init}, noise)
@@ -93,41 +100,38 @@ class DeviceCollector:
             rows = uniform_actions(self._model.spaces, self._uniform, self._size, masks)
             decision["action"] = torch.tensor(rows, device=self._device)
         [action] = self._legal(decision["action"]).values()
-        stepped, self._now = self._env.step_and_maybe_reset(set_action(self._env, self._now, action))
-        after = stepped["next"]
-        reward = after[self._env.reward_key].float().reshape(-1, 1)
-        done, terminated = (after[name].reshape(-1, 1).clone() for name in ("done", "terminated"))
+        step = self._env.step(action)
+        reward, done, following = step.reward, step.done, dict(step.after)
         limit = self._assignment.reward_clip or torch.inf
         self._sums = self._sums * ~is_init
         self._sums[:, 2] *= self._assignment.gamma
         self._sums += torch.cat([reward, torch.ones_like(reward), reward.clamp(-limit, limit)], 1)
-        self._is_init, following = done, self._observations(after)
+        self._is_init = done
         if self._model.state_size:
             self._state = following["core_state"] = decision.pop("next_core_state")
-        following |= {
-            "reward": reward.clone(),
-            "done": done,
-            "terminated": terminated,
-            "truncated": done & ~terminated,
-        }
-        numbers = {**after.get("info", {}), "return": self._sums[:, 0], "length": self._sums[:, 1]}
+        following |= {"reward": reward, "done": done, "terminated": step.terminated}
+        following["truncated"] = done & ~step.terminated
+        self._summed = {name: total * ~is_init[:, 0] for name, total in self._summed.items()}
+        for name, values in step.figures.items():
+            if is_summed(name, self._assignment.source.info_sum):
+                self._summed[name] = self._summed.get(name, 0) + values
+        figures = {logged_as(name): values for name, values in (step.figures | self._summed).items()}
         return {
             **inputs,
             "is_init": is_init,
             **decision,
             "discounted_return": self._sums[:, 2],
             **{("next", key): value for key, value in following.items()},
-            **{("episode", name): value.clone() for name, value in numbers.items() if value.ndim == 1},
+            **({} if step.played is None else {("collector", "mask"): step.played[:, 0]}),
+            "episode": figures | {"return": self._sums[:, 0], "length": self._sums[:, 1]},
+            "ended": (done if step.played is None else done & step.played)[:, 0],
         }
 
-    def _observations(self, data: TensorDict) -> dict[str, Tensor]:
-        """Copies, because an env may reuse its tensors."""
-        spaces = self._model.spaces
-        types = {leaf.key: getattr(torch, leaf.dtype.name) for leaf in spaces.leaves}
-        found = {leaf.key: leaf.pick(data).to(types[leaf.key], copy=True) for leaf in spaces.leaves}
-        return found | {MASK: data[MASK].to(torch.bool, copy=True).flatten(1)} if spaces.masked else found
 
-
-def _episodes(numbers: TensorDict, done: Tensor) -> list[Episode]:
-    columns = {name: values.T[done.T].double().tolist() for name, values in numbers.items()}
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+def _episodes(figures: list[dict[str, Tensor]], ended: list[Tensor]) -> list[Episode]:
+    """From each step's figures, which need not have the same names."""
+    done, absent = torch.stack(ended), torch.full_like(figures[0]["return"], torch.nan)
+    names = dict.fromkeys(name for step in figures for name in step)
+    columns = [torch.stack([step.get(name, absent) for step in figures])[done].tolist() for name in names]
+    rows = (zip(names, row, strict=True) for row in zip(*columns, strict=True))
+    return [{name: value for name, value in row if not math.isnan(value)} for row in rows]

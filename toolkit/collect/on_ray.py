@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
 import cloudpickle
@@ -83,6 +84,10 @@ class RayWorkers:
             for index in range(self._count):
                 self._ask(index)
 
+    def set_env(self, values: Mapping[str, Any]) -> None:
+        for actor in self._actors:
+            actor.set_env.remote(dict(values))
+
     def close(self) -> None:
         upstream, self._upstream = self._upstream, None
         if upstream is not None:
@@ -134,7 +139,7 @@ class RayWorkers:
 
 class _Actor(Collector):
     def __init__(self, *unused: Any, **also_unused: Any) -> None:
-        self.closed = True
+        self.closed, self._changes = True, dict[str, Any]()
         self._rollout: Rollout | None = None
 
     def print_remote_collector_info(self) -> None:
@@ -143,6 +148,9 @@ class _Actor(Collector):
     def close_envs(self) -> None:
         if self._rollout is not None:
             self._rollout.envs.close()
+
+    def set_env(self, values: dict[str, Any]) -> None:
+        self._changes |= values  # for `play` to make, because only its errors are read
 
     def take_job(self, job: bytes) -> None:
         self._job = job
@@ -160,5 +168,7 @@ class _Actor(Collector):
             sys.stdout = sys.stderr
             share, self._model = cloudpickle.loads(self._job)
             self._rollout = Rollout(share.make_envs(), share, self._model)
+        changes, self._changes = self._changes, {}
+        self._rollout.envs.set_attributes(changes)
         self._model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
         return self._rollout.play(version), self._rollout.envs.take_episodes()

@@ -21,6 +21,8 @@ class Collected(NamedTuple):
 
 
 class Collector(Protocol):
+    """For `run.set_env`, it also has `set_env(values)`, which sets attributes of the envs that are open."""
+
     def start(self, frames: int, positions: Positions | None = None) -> None:
         """Start the envs, for a run that has `frames` behind it.
 

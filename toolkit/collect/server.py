@@ -6,6 +6,8 @@ group's observations in shared memory and a short message, and the learner's own
 
 import time
 from collections import deque
+from collections.abc import Mapping
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -83,6 +85,9 @@ class ServerCollector:
     def update_weights(self) -> None:
         self._version += 1  # the server acts with the learner's own model
 
+    def set_env(self, values: Mapping[str, Any]) -> None:
+        self._children.broadcast(dict(values))
+
     def close(self) -> None:
         self._children.close()
 
@@ -128,7 +133,7 @@ def _play(link: Link, job: bytes, group: np.ndarray, shared_requests: Shared, sh
                     requests[key][group] = array
                 link.send((time.monotonic(), finished))
                 finished = None
-                link.receive()
+                link.receive_after_changes(envs.set_attributes)
                 recorder.step(envs, {key: array[group] for key, array in answers.items()})
             finished = (recorder.take(), envs.take_episodes())
     finally:

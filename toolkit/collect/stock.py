@@ -13,6 +13,7 @@ from torchrl.envs import EnvBase, InitTracker, SerialEnv, StepCounter, Transform
 
 from toolkit.collect.rollout import Assignment, Player, Recorder
 from toolkit.envs import BatchedEnv
+from toolkit.envs.attributes import set_attributes
 from toolkit.envs.batch import Episode, Step
 from toolkit.envs.from_torchrl import set_action
 from toolkit.envs.transforms import TaskRewards
@@ -67,13 +68,17 @@ class StockPlay:
             )
             following = self._observations(after, {"reward": reward})
             if MASK in following:
-                following[MASK][done] = True  # nothing is chosen after the end
+                following[MASK][terminated | ~self._spaces.allows_an_action(following[MASK])] = True
             self._recorder.add(*self._before[step], Step(following, reward, terminated, truncated))
             tapped = self._task_rewards[step]
             self._sums += np.stack([np.hstack(tapped) if tapped else reward, np.ones_like(reward)], 1)
             self._episodes += [{"return": float(total), "length": int(n)} for total, n in self._sums[done]]
             self._sums[done] = 0
         return self._player.batch(self._recorder.take(), version)
+
+    def set_attributes(self, values: Mapping[str, Any]) -> None:
+        for env in self._envs if self._batched is None else self._batched._batch._envs:
+            set_attributes(env, values)
 
     def close(self) -> None:
         own = [functools.partial(env.close, raise_if_closed=False) for env in self._envs]

@@ -5,7 +5,8 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -40,7 +41,7 @@ class ThreadCollector:
         self._weights, self._weights_lock = WeightVersions(model, slots=1), threading.Lock()
         self._version = 0
         self._turns = threading.Semaphore(0)
-        self._closed = False
+        self._closed, self._changes = False, dict[str, Any]()
         self._thread: threading.Thread | None = None
 
     def start(self, frames: int, positions: object = None) -> None:
@@ -77,6 +78,10 @@ class ThreadCollector:
             self._version += 1
             self._weights.write(self._model, self._version)
 
+    def set_env(self, values: Mapping[str, Any]) -> None:
+        with self._weights_lock:
+            self._changes |= values
+
     def close(self) -> None:
         self._closed = True
         self._turns.release()
@@ -101,8 +106,9 @@ class ThreadCollector:
             rollout = Rollout(envs, assignment, model)
             while self._turns.acquire() and not self._closed:
                 with self._weights_lock:
-                    version = self._version
+                    version, changes, self._changes = self._version, self._changes, {}
                     self._weights.read(model, version)
+                envs.set_attributes(changes)
                 batch = rollout.play(version, self._beat)
                 self._store(batch)
                 self._results.put(Collected(batch, frames_in(batch), envs.take_episodes(), {}))

@@ -10,7 +10,7 @@ until that version exists. So `lag=1` overlaps acting with learning, `lag=0` is 
 import copy
 import multiprocessing.util
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from queue import Empty
 from typing import Any, NamedTuple
 
@@ -83,6 +83,9 @@ class WorkerCollector:
             self._version += 1
             self._weights.write(self._model, self._version)
             self._children.broadcast(self._version)
+
+    def set_env(self, values: Mapping[str, Any]) -> None:
+        self._children.broadcast(dict(values))
 
     def close(self) -> None:
         upstream, self._upstream = self._upstream, None
@@ -171,7 +174,7 @@ class _Worker(Collector):
             self._open(assignment, agent)
             kept = None
             while True:
-                version = self._link.receive()
+                version = self._link.receive_after_changes(self._change)
                 self._given["weights"].read(agent, version)
                 part, report = self._play(version)
                 # Upstream moves the first part to shared memory, and expects it to be refilled in place.
@@ -181,7 +184,7 @@ class _Worker(Collector):
 
     def _open(self, assignment: Assignment, agent: Agent) -> None:
         _close_at_exit((envs := assignment.make_envs()).close)
-        self._rollout = Rollout(envs, assignment, agent)
+        self._rollout, self._change = Rollout(envs, assignment, agent), envs.set_attributes
 
     def _play(self, version: int) -> tuple[TensorDict, _Report]:
         rollout = self._rollout
@@ -198,6 +201,7 @@ class _StockWorker(_Worker):
         shared, lock = self._given["transforms"]
         self._stock = stock = StockPlay(assignment, agent, shared, lock, self._link.beat)
         _close_at_exit(stock.close)
+        self._change = stock.set_attributes
         frames = len(assignment.indices) * assignment.steps
         self._collector = Collector(
             stock.env, stock.policy, frames_per_batch=frames, use_buffers=False, trust_policy=True

@@ -1,11 +1,12 @@
 """The bases of recipes' configs, and the order in which the sources of settings win."""
 
 import dataclasses
+import inspect
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from toolkit.config.fields import check_all, flag, setting, settings_of
+from toolkit.config.fields import Setting, check_all, flag, setting, settings_of
 from toolkit.config.files import (
     exactly,
     from_stored,
@@ -31,8 +32,20 @@ from toolkit.errors import InputError
 _IN_EVERY_RUN = {"reset_kwargs", "ignore_keys", "eval_max_episode_steps", "log_std_scale", "env_timeout"}
 
 
+# Makes `Config(...)` lay its keywords over the preset, as flags are laid over it. A class's signature and
+# docstring list its settings, for `help` and for completion.
 class _Resolving(type):
-    """Makes `Config(...)` lay its keywords over the preset, as flags are laid over it."""
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        kind = inspect.Parameter.KEYWORD_ONLY
+        return inspect.Signature(
+            [inspect.Parameter(s.name, kind, default=s.default, annotation=s.type) for s in _settings(cls)]
+        )
+
+    @property
+    def __doc__(cls) -> str:  # type: ignore[override]
+        own = inspect.cleandoc(vars(cls).get("__doc__") or "A recipe's settings. A preset may change them.")
+        return "\n".join([own, "", *(f"{s.name} = {s.default!r}: {s.help}" for s in _settings(cls))])
 
     def __call__(cls, **given: Any) -> Any:
         given = check_all(cls, given)
@@ -47,8 +60,26 @@ class _Resolving(type):
             env = given.get("env", defaults["env"].default)
             name = given.get("preset", defaults["preset"].default)
             given["preset"], preset = pick_preset(cls.presets or cls.recipe, name, env)  # type: ignore[attr-defined]
-            beneath = check_all(cls, preset)
+            beneath = check_all(cls, preset | _cloned_network(cls, given.get("init_from")))
         return super().__call__(**layered(beneath, given))
+
+
+def _settings(config_class: type) -> list[Setting]:
+    return sorted(settings_of(config_class).values(), key=lambda own: own.name != "env")
+
+
+def _cloned_network(config_class: type, run: str | None) -> dict[str, Any]:
+    """A run that starts from a `bc` run has its network, or the clone's weights would mean something else."""
+    path = user_path(run or "")
+    folder = (
+        path if path.is_dir() else path.parent.parent if path.parent.name == "checkpoints" else path.parent
+    )
+    stored = read_toml(folder / "config.toml") if run and (folder / "config.toml").is_file() else {}
+    if not {"data", "validation"} <= stored.keys():
+        return {}
+    shared = settings_of(NetworkSettings).keys() & settings_of(config_class).keys() & stored.keys()
+    # Code is imported only if the user names it again.
+    return {n: stored[n] for n in shared if "reward" not in n and not settings_of(NetworkSettings)[n].code}
 
 
 def _read_settings(config_class: type, path: str | Path) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
 
+from toolkit.config.foreign import hint_for
 from toolkit.config.literals import doubt_about, parse_literal
 from toolkit.errors import InputError, notice, suggest
 
@@ -78,6 +79,11 @@ class Setting:
 
     def check(self, value: Any) -> Any:
         """`value` as this setting's type. Text, as flags give it, is parsed."""
+        if self.name in ("env", "eval_env") and hasattr(value, "step") and not isinstance(value, type):
+            raise InputError(
+                f"{self.name} is an env, and a run needs to make several. Pass its id, or what makes it: "
+                f"{self.name}=lambda: {_how_made(value)}."
+            )
         try:
             value = _convert(self.type, value)
         except _Expected as expected:
@@ -101,6 +107,12 @@ class Setting:
             raise InputError(f"{flag(self.name)} must be above {self.above}, not {number}.")
         if self.most is not None and number > self.most:
             raise InputError(f"{flag(self.name)} must be at most {self.most:,}, not {number:,}.")
+
+
+def _how_made(env: Any) -> str:
+    if spec := getattr(env, "spec", None):
+        return f"gymnasium.make({getattr(spec, 'id', '...')!r})"
+    return f"{type(getattr(env, 'unwrapped', env)).__name__}(...)"
 
 
 def flag(name: str) -> str:
@@ -128,7 +140,9 @@ def check_all(config_class: type, values: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in values.items():
         name = next((own for own in settings if own.lower() == key.lower().replace("-", "_")), key)
         if name not in settings:
-            raise InputError(f"There is no setting {key!r}.{suggest(name, settings)}")
+            raise InputError(
+                f"There is no setting {key!r}.{hint_for(name, settings) or suggest(name, settings)}"
+            )
         if name in checked:
             raise InputError(f"{name} is given twice, with dashes and with underscores. Keep one.")
         checked[name] = settings[name].check(value)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn, TypeVar
 
 from toolkit.config.base import BaseConfig
 from toolkit.config.fields import Setting, flag, settings_of
+from toolkit.config.foreign import hint_for
 from toolkit.errors import InputError, suggest
 
 ConfigT = TypeVar("ConfigT", bound=BaseConfig)
@@ -55,7 +56,10 @@ def _normalized(settings: Sequence[Setting], arguments: Sequence[str], program: 
         if not word.startswith("--") or word == "--help":
             yield word
         elif (name := name.replace("_", "-")) not in known and (name := name.lower()) not in known:
-            raise InputError(f"There is no flag {name}.{suggest(name, known)} See `{program} --help`.")
+            hint = hint_for(name[2:].replace("-", "_"), {s.name for s in settings}, flag)
+            raise InputError(
+                f"There is no flag {name}.{hint or suggest(name, known)} See `{program} --help`."
+            )
         elif _takes_many(known[name].type):
             yield from [name, value] if equals else [name]
         elif not equals and known[name].type is not bool and words and not words[0].startswith("--"):
@@ -75,7 +79,7 @@ def _form(setting: Setting) -> dict[str, Any]:
     if not _takes_many(setting.type):
         return {"metavar": _metavar(setting.type)}
     # Names and pairs add up when a flag is repeated. Widths and activations describe one network.
-    adds = _metavar(setting.type) in ("TEXT", "KEY=VALUE") or setting.name == "seeds"
+    adds = _metavar(setting.type) in ("TEXT", "KEY=VALUE") or setting.name in ("seeds", "with")
     return {"metavar": _metavar(setting.type), "nargs": "*", "action": "extend" if adds else "store"}
 
 

@@ -20,6 +20,15 @@ CollectorName = Literal["async", "sync", "inline", "server", "ray", "device", "t
 """The type of `collector`, for a `Config` that changes its default."""
 
 
+StopOn = Literal["recent", "running", "eval"]
+
+
+def _never_stops(config: Any, run: Any) -> str | bool:
+    if config.stop_on == "eval" and not config.eval_every:
+        return "--eval-every is 0"
+    return config.stop_at is None and "there is no --stop-at"
+
+
 def _not_towers(config: Any, run: Any) -> str | bool:
     return config.network != "towers" and "--network is not towers"
 
@@ -80,6 +89,12 @@ class EnvSettings(Group):
         changeable=True,
     )
     ignore_keys: tuple[str, ...] = setting((), "Observation keys to leave out.")
+    info_sum: tuple[str, ...] = setting(
+        (),
+        "Numbers in info to sum over an episode, such as costs.holding. Others give their last value.",
+        changeable=True,
+        role="incidental",
+    )
     max_episode_steps: int | None = setting(None, "Cut episodes at this length.", least=1)
 
 
@@ -157,7 +172,21 @@ class TrainingSettings(Group):
     _title = "Training"
 
     frames: int = setting(1_000_000, "Agent steps to train for.", least=1, changeable=True)
-    stop_at: float | None = setting(None, "Stop when the running return passes this.", changeable=True)
+    stop_at: float | None = setting(None, "Stop when the return reaches this.", changeable=True)
+    stop_on: StopOn = setting(
+        "recent",
+        "The return that --stop-at reads: the one on the progress line, a slow average, or evaluation's.",
+        changeable=True,
+        before="running",
+        ignored=_never_stops,
+    )
+    time_limit: float | None = setting(
+        None,
+        "Save and stop after this many seconds; each resume gets as many.",
+        above=0,
+        changeable=True,
+        role="incidental",
+    )
     seed: int = setting(1, "Seeds the envs, the weights and the sampling.", least=0, role="incidental")
     envs: int = setting(8, "Envs for each learner.", least=1, most=1_000_000)
     steps: int = setting(128, "Steps of each env in one batch.", least=1)
@@ -261,6 +290,13 @@ class RecordSettings(Group):
     eval_max_episode_steps: int | None = setting(
         None, "Cut evaluation episodes here instead.", least=1, changeable=True
     )
+    eval_env: Env | None = setting(None, "Evaluate in this env instead.", changeable=True, code=True)
+    eval_env_kwargs: dict[str, Any] = setting(
+        {}, "Arguments for the evaluation's env, on top of --env-kwargs.", changeable=True
+    )
+    best_by: str = setting(
+        "return", "The evaluation figure that picks best.pt; min:NAME if less is better.", role="incidental"
+    )
     save_every: int = setting(
         50_000, "Frames between checkpoints; 0 is only at the end.", least=0, changeable=True, role="handling"
     )
@@ -324,7 +360,7 @@ class CollectorSettings(WorkerSettings):
         "async",
         "async: workers act while the learner trains. sync: they wait for it. inline: no workers. "
         "server: workers only step envs, and the learner's device acts for them all. "
-        "ray: async, on Ray actors. device: a batched TorchRL env on the learner's device. "
+        "ray: async, on Ray actors. device: a batched env of tensors on the learner's device. "
         "torchrl: async, with TorchRL's own loop and the env's transforms.",
         changeable=True,
     )

@@ -1,6 +1,5 @@
 """Several envs stepped as one, in NumPy."""
 
-import numbers
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -8,6 +7,8 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from toolkit.envs.attributes import set_attributes
+from toolkit.envs.figures import Episode, Figures
 from toolkit.envs.generators import OwnGenerators
 from toolkit.envs.masks import MaskReader, mask_reader
 from toolkit.envs.scores import TASK_REWARD
@@ -17,8 +18,6 @@ from toolkit.parallel.isolation import close_all
 from toolkit.parallel.watchdog import beat
 from toolkit.spaces import MASK, Arrays
 
-_OUR_FIGURES = {"return", "length", "episodes", "returns", "return_mean", "return_std", "length_mean"}
-Episode = dict[str, float]
 # What makes an episode begin as it did: a seed, or the state of the env's generator. None is unknown.
 Start = int | dict[str, Any] | None
 
@@ -48,9 +47,11 @@ class EnvBatch:
         self._returns, self.lengths = [0.0] * self.size, [0] * self.size
         self.starts: list[Start] = [None] * self.size
         self._episodes: list[Episode] = []
+        self._figures = Figures(self.size, source.info_sum, warns=not (first_index or source.evaluates))
         self.observations = self.spaces.empty_observations(self.size)
         self.is_init = np.ones(self.size, bool)
         self._envs: list[Any] = []
+        self.last_info: Mapping[str, Any] = {}
         try:
             self._open(source, seeds, made_with or seeds)
         except BaseException:
@@ -86,6 +87,7 @@ class EnvBatch:
                 raise
             self._returns[row], self.lengths[row] = 0.0, 0
             self.is_init[row] = fresh[row] = True
+            self._figures.reset(row)
         self._require_usable(self.observations, fresh)
 
     def step(self, actions: np.ndarray, rows: Sequence[int] | None = None, reset: bool = True) -> Step:
@@ -112,6 +114,8 @@ class EnvBatch:
                 )
                 raise
             returns[row] += info.pop(TASK_REWARD) if TASK_REWARD in info else reward
+            if self._figures.summed:
+                self._figures.add(row, info)
             if is_terminal or is_cut:
                 terminated[row], truncated[row], ended[row] = is_terminal, is_cut, None
                 self._episodes.append(self.episode(row, info))
@@ -144,15 +148,21 @@ class EnvBatch:
         return all(np.array_equal(reached[key], expected[key]) for key in reached)
 
     def episode(self, row: int, info: dict[str, Any]) -> Episode:
-        """A row's episode so far, with the numbers in its last `info`."""
-        numeric = {str(k): float(v) for k, v in info.items() if isinstance(v, numbers.Real | np.bool_)}
-        numeric = {f"info_{name}" if name in _OUR_FIGURES else name: value for name, value in numeric.items()}
-        return numeric | {"return": self._returns[row], "length": self.lengths[row]}
+        """A row's episode so far. `info` is that of its last step."""
+        self.last_info = info
+        return self._figures.of_episode(row, info) | {
+            "return": self._returns[row],
+            "length": self.lengths[row],
+        }
 
     def take_episodes(self) -> list[Episode]:
         """The episodes that have ended since the last call, in order."""
         episodes, self._episodes = self._episodes, []
         return episodes
+
+    def set_attributes(self, values: Mapping[str, Any]) -> None:
+        for env in self._envs:
+            set_attributes(env, values)
 
     def single(self, row: int) -> gymnasium.Env:
         return self._envs[row]

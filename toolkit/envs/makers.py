@@ -11,6 +11,7 @@ from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase
 
 from toolkit.config.user_code import callables_in, import_callable, import_module
+from toolkit.envs.from_sb3 import VectorFromSB3, is_vec_env
 from toolkit.envs.from_torchrl import VectorFromTorchRL
 from toolkit.errors import InputError, missing_extra, suggest
 
@@ -65,8 +66,8 @@ class Registered:
     def returns_again(self, first: Any) -> bool:
         return False
 
-    def on_device(self, size: int, device: Any) -> None:
-        return None
+    def on_device(self, size: int, device: Any) -> Any:
+        return self.vector(size, {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,16 +102,17 @@ class Called:
 
     def vector(self, size: int, limit: dict[str, Any]) -> VectorEnv:
         made = self.batched(size)
-        return VectorFromTorchRL(made, size) if isinstance(made, EnvBase) else made
+        if isinstance(made, EnvBase):
+            return VectorFromTorchRL(made, size)
+        return VectorFromSB3(made) if is_vec_env(made) else made
 
     def batched(self, size: int) -> Any:
         place = {"device": "cpu"} if _takes(self.function, "device", required=True) else {}
         return self.function(**place | self.kwargs | {"num_envs": size})
 
     def on_device(self, size: int, device: Any) -> Any:
-        if not _takes(self.function, "device"):
-            return None
-        return self.function(**self.kwargs | {"num_envs": size, "device": device})
+        place = {"device": device} if _takes(self.function, "device") else {}
+        return self.function(**self.kwargs | place | {"num_envs": size})
 
 
 def find_maker(env: str | Callable[..., Any], kwargs: dict[str, Any]) -> Registered | Called:

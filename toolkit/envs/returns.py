@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from torch.utils._pytree import tree_leaves, tree_map
 
 from toolkit.envs.generators import Generators
 from toolkit.envs.scores import TASK_REWARD
@@ -65,13 +66,18 @@ class Conforming(gymnasium.Wrapper):
 
 
 class ConformingVector(VectorWrapper):
-    """A vector env whose results are arrays of the usual types, with any final observation in `final_obs`."""
+    """A vector env whose results are arrays of the usual types, with any final observation in `final_obs`.
 
-    def __init__(self, make: Callable[[], VectorEnv], seed: int | None, clips_rewards: bool) -> None:
-        self._call = (
-            Generators(seed).call if seed is not None else lambda function, *a, **k: function(*a, **k)
-        )
-        if not isinstance(env := self._call(make), VectorEnv):
+    One that returns tensors is given its actions as tensors on the same `device`, if it `takes_tensors`.
+    """
+
+    def __init__(
+        self, make: Callable[[], VectorEnv], seed: int | None, clips_rewards: bool, takes_tensors: bool
+    ) -> None:
+        self.takes_tensors = takes_tensors
+        self.device: torch.device | None = None
+        self.call = Generators(seed).call if seed is not None else lambda function, *a, **k: function(*a, **k)
+        if not isinstance(env := self.call(make), VectorEnv):
             raise InputError(
                 f"A callable that takes num_envs must return a vector env, not a {type(env).__name__}."
             )
@@ -83,10 +89,14 @@ class ConformingVector(VectorWrapper):
     def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Any, dict]:
         self._ended[:] = False
         given = {"seed": seed} if options is None else {"options": options}
-        return after_reset(self._call(self.env.reset, **given))
+        result = self.call(self.env.reset, **given)
+        self.device = next((x.device for x in tree_leaves(result[0]) if isinstance(x, torch.Tensor)), None)
+        return after_reset(result)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
-        if len(result := self._call(self.env.step, actions)) != 5:
+        if self.takes_tensors and self.device is not None:
+            actions = tree_map(lambda array: torch.as_tensor(array, device=self.device), actions)
+        if len(result := self.call(self.env.step, actions)) != 5:
             raise InputError(
                 "A vector env's step() must return observations, rewards, terminated, truncated, info."
             )

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import gymnasium
@@ -14,10 +14,13 @@ from torchrl.envs import EnvBase
 from toolkit.config.fields import settings_of
 from toolkit.config.files import is_placeholder
 from toolkit.config.groups import EnvSettings, NavigationSettings
+from toolkit.envs import attributes
+from toolkit.envs.from_sb3 import is_vec_env
 from toolkit.envs.from_torchrl import FromTorchRL
 from toolkit.envs.generators import OwnGenerators
 from toolkit.envs.makers import find_maker
 from toolkit.envs.masks import mask_reader
+from toolkit.envs.on_device import TorchRLOnDevice, VectorOnDevice
 from toolkit.envs.plain import PlainEnv
 from toolkit.envs.pool import PoolVector
 from toolkit.envs.returns import Conforming, ConformingVector, takes
@@ -25,7 +28,7 @@ from toolkit.envs.scores import Scored, Tally, layers, normalizes_observations, 
 from toolkit.envs.single import SingleEnv
 from toolkit.envs.transforms import TransformState, transforms_of
 from toolkit.envs.wrappers import Wrapper, resolve_wrappers
-from toolkit.errors import InputError, missing_extra
+from toolkit.errors import InputError, missing_extra, suggest
 from toolkit.parallel.isolation import close_all, env_code, go_home, process_kept
 from toolkit.spaces import Spaces
 
@@ -51,11 +54,15 @@ class EnvSource:
         atari: bool = False,
         vectorized: bool = False,
         env_backend: str = "gymnasium",
+        info_sum: Sequence[str] = (),
     ) -> None:
-        self.name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
+        self.name = env_name(env)
         self.own_step_limit = max_episode_steps
         self._reset_kwargs, self._actions = dict(reset_kwargs or {}), actions
-        self._evaluates = self.is_pooled = False  # the trial env is Gymnasium's
+        self.evaluates = self.is_pooled = False  # the trial env is Gymnasium's
+        self.info_sum, self.takes_tensors = tuple(info_sum), True
+        self.changes: dict[str, Any] = {}
+        """Attributes that every new training env is given."""
         kwargs = dict(kwargs or {})
         _require_stored([("env", env), *kwargs.items(), *self._reset_kwargs.items()], wrappers)
         settings_of(EnvSettings)["env_backend"].check(env_backend)
@@ -76,7 +83,7 @@ class EnvSource:
         with process_kept(), ExitStack() as held:
             trial = self._make_trial()
             held.callback(close_all, [trial.close])
-            self._first = _innermost(trial)
+            self._trial, self._first = trial, _innermost(trial)
             self.goal_rules = {
                 name: rule
                 for owner in [self._first, *reversed(list(layers(trial)))]
@@ -95,6 +102,7 @@ class EnvSource:
                 if self.spaces.masked:
                     self.spaces.mask_row(read_mask(observation, info))
             spec = spec or trial.spec
+            self.takes_tensors = _takes_tensors(trial)
         if inner is not None and transforms_of(inner):
             with process_kept():
                 self.transforms = TransformState(
@@ -128,15 +136,22 @@ class EnvSource:
         return source
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_first": None, "goal_rules": {}}  # the trial env stays here
+        return vars(self) | {"_trial": None, "_first": None, "goal_rules": {}}  # the trial env stays here
 
     def for_evaluation(self, max_episode_steps: int | None = None) -> "EnvSource":
         """A source whose envs are told, if they have `use_for_evaluation`, that they are evaluating."""
         source = copy.copy(self)
-        source._evaluates = True
+        source.evaluates = True
         if max_episode_steps:
             source.step_limit = source.own_step_limit = max_episode_steps
         return source
+
+    def require_attribute(self, name: str) -> None:
+        if self.is_pooled:
+            raise InputError("EnvPool's envs have no attributes to set. Leave out --env-backend.")
+        if not attributes.owners(self._trial, name):
+            hint = suggest(name, attributes.names(self._trial))
+            raise InputError(f"{self.name} has no attribute {name!r}.{hint} Give it one in its __init__.")
 
     def for_rendering(self) -> "EnvSource":
         """A source whose envs draw RGB arrays, if they can be asked to."""
@@ -157,17 +172,16 @@ class EnvSource:
         def make() -> VectorEnv:
             if self.is_pooled:
                 return PoolVector(self.name, size, self._maker.kwargs | limit)
-            return with_own_score(self._maker.vector(size, limit))
+            return with_own_score(self._changed(self._maker.vector(size, limit)))
 
-        return ConformingVector(
-            make, None if self.is_stock else seed, self._maker.clips_rewards and self.vectorized
-        )
+        clips = self._maker.clips_rewards and self.vectorized
+        return ConformingVector(make, None if self.is_stock else seed, clips, self.takes_tensors)
 
     def make_torchrl(self, size: int) -> list[EnvBase]:
         """`size` of the user's own TorchRL envs, or one batched env with that many rows."""
         if self.vectorized:
-            return [self._maker.batched(size)]  # type: ignore[union-attr]
-        return [self._maker.single(True, lambda env: env) for _ in range(size)]
+            return [self._changed(self._maker.batched(size))]  # type: ignore[union-attr]
+        return [self._changed(self._maker.single(True, lambda env: env)) for _ in range(size)]
 
     def share_transforms(self) -> None:
         """For `--collector torchrl`. From now on, `make` gives envs a frozen copy of the shared state."""
@@ -201,20 +215,23 @@ class EnvSource:
         if ranks > 1 and state.changing:
             yield f"Each rank has its own {', '.join(state.changing)}, and that of rank 0 is saved."
 
-    def make_on_device(self, size: int, device: Any) -> EnvBase:
-        """One batched TorchRL env that lives on `device`."""
-        made = self._maker.on_device(size, device) if self.vectorized else None
+    def make_on_device(self, size: int, device: Any, seed: int = 0) -> TorchRLOnDevice | VectorOnDevice:
+        """One batched env that is stepped with tensors, and lives on `device` if it can be told to."""
+        if self.takes_tensors and len(self.spaces.action_parts) == 1:
+            vector = ConformingVector(lambda: self._maker.on_device(size, device), seed, False, True)
+            return VectorOnDevice(self._changed(vector), self.spaces, size, device)
+        made = self._maker.on_device(size, device) if self.vectorized and self.is_torchrl else None
         if made is None and not self._wrappers:
             with self.make() as env:
                 if make := getattr(env.unwrapped, "on_device", None):
                     made = make(size, device, self.step_limit)
         if not isinstance(made, EnvBase):
             raise InputError(
-                "--collector device needs the navigation task, or a callable that takes num_envs and "
-                "device and returns a batched TorchRL env, with no wrappers. "
-                f"Choose another collector for {self.name}."
+                "--collector device needs the navigation task, or a callable that takes num_envs and returns "
+                "a batched TorchRL env or a vector env of tensors, with one array as its action and no "
+                f"wrappers. Choose another collector for {self.name}."
             )
-        return made
+        return TorchRLOnDevice(self._changed(made), self.spaces, size, device)
 
     def register_here(self) -> None:
         """Let this process find the env by name, if only the process that made this source could."""
@@ -227,15 +244,19 @@ class EnvSource:
         else:
             env = self._maker.single(not self.own_step_limit, self._adapted)
         try:
-            return self._wrapped(env)
+            return self._changed(self._wrapped(env))
         except BaseException:
             close_all([env.close])
             raise
 
+    def _changed(self, env: Any) -> Any:
+        attributes.set_attributes(env, {} if self.evaluates else self.changes)
+        return env
+
     def _wrapped(self, env: gymnasium.Env) -> gymnasium.Env:
         if self.transforms and self.transforms.is_shared:
             self.transforms.attach(_torchrl_env(env.unwrapped))
-        if self._evaluates and (prepare := getattr(env.unwrapped, "use_for_evaluation", None)):
+        if self.evaluates and (prepare := getattr(env.unwrapped, "use_for_evaluation", None)):
             prepare(self.step_limit)
         if (self._reset_kwargs or self._actions) and not isinstance(env.unwrapped, PlainEnv):
             raise InputError(f"{self.name} is a Gymnasium env, so leave out --reset-kwargs and --actions.")
@@ -251,7 +272,7 @@ class EnvSource:
     def _adapted(self, env: Any) -> gymnasium.Env:
         if isinstance(env, EnvBase):
             return FromTorchRL(env)
-        if isinstance(env, VectorEnv):
+        if isinstance(env, VectorEnv) or is_vec_env(env):
             raise InputError(f"{self.name} returned a vector env, so it must take an argument num_envs.")
         if not (hasattr(env, "reset") and hasattr(env, "step")):
             raise InputError(f"{self.name} returned a {type(env).__name__}, not one env with reset and step.")
@@ -284,6 +305,23 @@ class EnvSource:
                 raise
             cause = str(error).split(" was raised from the environment creator")[0]
             raise InputError(f"Cannot make {self.name}: {cause}. Check --env-kwargs.") from None
+
+
+def env_name(env: str | Callable[..., Any]) -> str:
+    return env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
+
+
+def _takes_tensors(trial: gymnasium.Env) -> bool:
+    """A vector env that returns tensors is given them, unless it fails with them and works with NumPy."""
+    vector = trial.unwrapped.vector if isinstance(trial.unwrapped, SingleEnv) else None
+    if not isinstance(vector, ConformingVector) or vector.device is None:
+        return False
+    for vector.takes_tensors in (True, False):
+        with suppress(Exception):
+            trial.reset(seed=0)
+            trial.step(trial.action_space.sample())
+            return vector.takes_tensors
+    return True
 
 
 def _innermost(env: gymnasium.Env) -> Any:

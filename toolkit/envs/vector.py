@@ -48,14 +48,20 @@ class VectorBatch(EnvBatch):
         self._returns = (self._returns + np.where(played, infos.pop(TASK_REWARD, rewards), 0)).tolist()
         self.lengths = (self.lengths + played).tolist()
         final = {key: array.copy() for key, array in now.items()} if ended.any() else now
+        for row in np.flatnonzero(played).tolist() if self._figures.summed else ():
+            info = info_of(infos, row)
+            self._figures.add(row, (ended[row] and info.get("final_info")) or info)
         for row in np.flatnonzero(ended).tolist():
             info = info_of(infos, row)
             if self._mode is AutoresetMode.SAME_STEP:
                 self.spaces.write_observation(info["final_obs"], final, row)
+                if MASK in final:
+                    final[MASK][row] = True  # the one that came is the next episode's
             self._episodes.append(self.episode(row, info.get("final_info") or info))
         self._require_usable({"reward": rewards, **final}, ~ended)
         for row in np.flatnonzero(ended).tolist():
             self._returns[row], self.lengths[row] = 0.0, 0
+            self._figures.reset(row)
         if self._mode is AutoresetMode.DISABLED and ended.any():
             fresh = self._arrays(*self._vector.reset(options={"reset_mask": ended}))
             for key, array in now.items():

@@ -3,7 +3,7 @@
 import re
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +13,7 @@ from gymnasium.utils.env_checker import check_env as gymnasium_check
 
 from toolkit.config import RunConfig
 from toolkit.envs import EnvSource
+from toolkit.envs.figures import Episode, as_number, entries, is_summed, logged_as
 from toolkit.envs.scores import NORMALIZED
 from toolkit.envs.vector import make_batch
 from toolkit.models import ActorCritic
@@ -80,6 +81,7 @@ def _play(source: EnvSource, timeout: float, report: EnvReport) -> None:
             spent, steps = spent + time.perf_counter() - began, steps + 1
             beat()
         episodes = envs.take_episodes()
+        report.facts |= _what_is_logged(episodes, envs.last_info, source.info_sum) if episodes else {}
     report.facts["Speed"] = (
         f"{size * steps / spent:,.0f} steps a second, in {'two envs' if size > 1 else 'one env'}"
     )
@@ -94,6 +96,23 @@ def _play(source: EnvSource, timeout: float, report: EnvReport) -> None:
         report.warnings.append(
             f"Random actions earned no reward in {steps:,} steps, so learning may be slow."
         )
+
+
+def _what_is_logged(
+    episodes: list[Episode], info: Mapping[str, Any], summed: Sequence[str]
+) -> dict[str, str]:
+    names = dict.fromkeys(
+        name for episode in episodes for name in episode if name not in ("return", "length")
+    )
+    sums = {name for name in names if is_summed(name, [*summed, *map(logged_as, summed)])}
+    lists = {
+        "Logged, as an episode's sum": [name for name in names if name in sums],
+        "Logged, as its last value (--info-sum KEY sums one)": [name for name in names if name not in sums],
+        "In info but not logged, as it is not one number": [
+            name for name, value in entries(info) if as_number(value) is None
+        ],
+    }
+    return {title: ", ".join(own) for title, own in lists.items() if own}
 
 
 def _run_gymnasiums_checker(source: EnvSource, report: EnvReport) -> None:

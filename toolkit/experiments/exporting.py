@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from toolkit.config.fields import Setting
 from toolkit.errors import InputError, require_extra
 from toolkit.experiments.outputs import draft_of, output_file
 from toolkit.experiments.tables import aligned
@@ -19,7 +20,7 @@ from toolkit.graphs.tracing import unchecked_distributions
 from toolkit.models.deployed import Deployed, action_name
 from toolkit.models.policy import normalized_arrays
 from toolkit.run.folder import open_checkpoint
-from toolkit.run.stored import stored_model, stored_normalizers
+from toolkit.run.stored import stored_model, stored_normalizers, with_own_code
 from toolkit.spaces import MASK, Arrays, Leaf
 
 _BATCH_SIZES, _STEPS, _TOLERANCE = (1, 2, 29), 4, 1e-4
@@ -52,20 +53,23 @@ def export(
     network: str | Callable[..., Any] | None = None,
     encoder: str | Callable[..., Any] | None = None,
     trust_code: bool = False,
+    also: Sequence[Literal["value", "probabilities"]] = (),
 ) -> Exported:
     """Write a run's greedy policy as ONNX (`.onnx`) or a `torch.export` program (`.pt2`).
 
     The file takes a batch of raw observations, with any mask and recurrent state, and gives legal actions.
-    It is loaded and compared with the policy, and is not kept if they differ.
+    `also` names more outputs. It is loaded and compared with the policy, and is not kept if they differ.
     """
     path = output_file(to, (".onnx", ".pt2"))
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it as it is imported
     if is_onnx := path.suffix.lower() == ".onnx":
         require_extra("ONNX export", "export", "onnx", "onnxscript", "onnxruntime")
-    code = {"network": network, "encoder": encoder}
+    code, trust_code = with_own_code(run, {"network": network, "encoder": encoder}, trust_code)
     stored = open_checkpoint(run, checkpoint)
     policy = stored_model(stored, "cpu", code, trust_code).deployed().eval()
     policy.normalizers = stored_normalizers(stored)
+    kind = tuple[Literal["value", "probabilities"], ...]
+    policy.also = tuple(dict.fromkeys(Setting("with", kind, ()).check(also)))
     generator = np.random.default_rng(0)
     inputs = _random_inputs(policy, 3, generator)
     with draft_of(path) as draft:
@@ -121,6 +125,9 @@ def _check(policy: Deployed, runner: Runner, size: int, generator: np.random.Gen
             runner(inputs | carried),
         )
         expected = {action_name(p): v for p, v in spaces.action_columns(decision["action"]).items()}
+        if policy.also:
+            plain = policy(_tensors(inputs | carried))
+            expected |= {name: plain[name].numpy(force=True) for name in policy.also}
         if policy.agent.state_size:
             carried, expected["next_state"] = {"state": got["next_state"]}, acting.state
         scores = decision.get("outputs")
@@ -147,7 +154,7 @@ def _has_no_tie(outputs: np.ndarray, choices: list[int]) -> np.ndarray:
 
 def _random_inputs(policy: Deployed, size: int, generator: np.random.Generator) -> Arrays:
     spaces = policy.agent.spaces
-    inputs = {leaf.key: _random_values(leaf, size, generator) for leaf in policy.agent.actor_leaves}
+    inputs = {leaf.key: _random_values(leaf, size, generator) for leaf in policy.leaves}
     if spaces.masked:
         draws = [generator.random((size, count)) for count in spaces.choices]
         inputs[MASK] = np.concatenate([draw >= draw.max(1, keepdims=True) / 2 for draw in draws], 1)

@@ -26,7 +26,7 @@ from toolkit.parallel.watchdog import beat
 from toolkit.run.evaluation import STEP_LIMIT
 from toolkit.run.folder import open_checkpoint
 from toolkit.run.hardware import torch_threads
-from toolkit.run.stored import open_to_play
+from toolkit.run.stored import open_to_play, with_own_code
 
 _SHORTEST_SIDE, _MOST_GIF_FRAMES, _MOST_GIF_FPS, _SHOWN_STEPS = 256, 3_000, 50, 60
 
@@ -55,6 +55,8 @@ def record_video(
         require_extra("MP4 video", "video", "av")
     _need_no_display()
     stored = open_checkpoint(run, checkpoint)
+    unset = dict.fromkeys(("env", "env_kwargs", "reset_kwargs", "wrappers", "network", "encoder"))
+    changes, trust_code = with_own_code(run, unset | changes, trust_code)
     model, source, settings = open_to_play(stored, changes | {"seed": seed}, "cpu", trust_code)
     seeds = [derive_seed(settings["seed"], Stream.EVALUATION, index) for index in range(episodes)]
     generator = np.random.default_rng(derive_seed(settings["seed"], Stream.EVALUATION_ACTIONS))

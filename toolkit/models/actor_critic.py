@@ -16,7 +16,7 @@ from toolkit.models.acting import Acting, DeviceActing
 from toolkit.models.agent import Actor, Agent, DeviceActor
 from toolkit.models.architecture import Architecture, action_scale
 from toolkit.models.custom import CustomNetwork
-from toolkit.models.distribution import ActionDistribution, choose_tensors
+from toolkit.models.distribution import ActionDistribution, chances, choose_tensors
 from toolkit.models.encoders import Encoder
 from toolkit.models.normalizer import CLIP, RunningMoments
 from toolkit.models.siamese import Siamese
@@ -88,6 +88,9 @@ class ActorCritic(Agent):
 
     def value(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
         return self.unscale_value(self(inputs)[1]) if self.architecture.critic else None
+
+    def probabilities(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
+        return chances(self.spaces, self.outputs(inputs)[0], inputs.get(MASK))
 
     def metrics(self) -> dict[str, Tensor]:
         return {} if (std := self.action_std()) is None else {"policy_std": std.mean()}

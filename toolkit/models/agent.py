@@ -78,6 +78,10 @@ class Agent(nn.Module, ABC):
     def describe(self) -> dict[str, Any]:
         """Plain data from which a stored run builds it again."""
 
+    def probabilities(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
+        """The chance of each option of each discrete choice, or None if the agent does not tell."""
+        return None
+
     def deployed(self) -> Deployed:
         """The greedy policy as one function, from raw observations to legal actions."""
         return Deployed(self)

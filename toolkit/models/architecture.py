@@ -26,15 +26,15 @@ class Architecture(NetworkSettings):
 def action_scale(spaces: Spaces, architecture: Architecture) -> tuple[Tensor, Tensor]:
     """What a network's 0 and 1 stand for, for each continuous action: the middle, and the reach from there.
 
-    Bounds such as [-0.4, 0.4] or [-3, 3] suit a unit Gaussian as they are. A user's own network gives
-    means in the env's units.
+    Bounds such as [-0.4, 0.4] or [-3, 3] suit a unit Gaussian as they are, unless its mean is squashed. A
+    user's own network gives means in the env's units.
     """
     middle, reach = torch.zeros(spaces.continuous), torch.ones(spaces.continuous)
     if not architecture.scale_actions or architecture.network not in ("towers", "siamese"):
         return middle, reach
     for index, (low, high) in enumerate(zip(*(side.tolist() for side in spaces.limits), strict=True)):
         if low > -_NO_BOUND and high < _NO_BOUND:
-            if low < high and not (low == -high and 0.25 <= high <= 4):
+            if low < high and (architecture.squash_mean or not (low == -high and 0.25 <= high <= 4)):
                 middle[index], reach[index] = (low + high) / 2, (high - low) / 2
         elif low > 0 or high < 0:
             middle[index] = low + 1 if low > 0 else high - 1

@@ -9,7 +9,8 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from toolkit.spaces import MASK, Path, Spaces
+from toolkit.errors import InputError
+from toolkit.spaces import MASK, Leaf, Path, Spaces
 
 if TYPE_CHECKING:
     from toolkit.models.agent import Agent
@@ -29,15 +30,33 @@ class Deployed(nn.Module):
         super().__init__()
         self.agent, self.legal = agent, LegalActions(agent.spaces)
         self.normalizers: Normalizers = {}
+        self.also: tuple[str, ...] = ()
+
+    @property
+    def leaves(self) -> list[Leaf]:
+        return self.agent.spaces.leaves if "value" in self.also else self.agent.actor_leaves
 
     def forward(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         agent = self.agent
-        typed = {leaf.key: inputs[leaf.key].to(_torch_type(leaf.dtype)) for leaf in agent.actor_leaves}
+        typed = {leaf.key: inputs[leaf.key].to(_torch_type(leaf.dtype)) for leaf in self.leaves}
         typed |= {MASK: inputs[MASK]} if agent.spaces.masked else {}
         typed |= {"core_state": inputs["state"]} if agent.state_size else {}
-        rows, state = agent.greedy(normalized(typed, self.normalizers))
-        results = self.legal(rows)
-        return results if state is None else results | {"next_state": state}
+        rows, state = agent.greedy(typed := normalized(typed, self.normalizers))
+        results = self.legal(rows) | ({} if state is None else {"next_state": state})
+        return results | {name: extra_output(agent, name, typed) for name in self.also}
+
+
+def extra_output(agent: "Agent", name: str, inputs: Mapping[str, Tensor]) -> Tensor:
+    """The `value` of each row, or its `probabilities`."""
+    if name == "value":
+        if (value := agent.value(inputs)) is None:
+            raise InputError("This policy was trained with no critic of its own, so it has no value.")
+        return value.flatten()
+    if not agent.spaces.choices:
+        raise InputError("This policy's actions are continuous, so they have no probabilities.")
+    if (found := agent.probabilities(inputs)) is None:
+        raise InputError("This policy writes neither logits nor probs, so it has no probabilities.")
+    return found
 
 
 def normalized(observations: Mapping[str, Tensor], normalizers: Normalizers) -> dict[str, Tensor]:

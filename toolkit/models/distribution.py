@@ -93,6 +93,13 @@ def choose_tensors(spaces: Spaces, outputs: Tensor) -> Tensor:
     return torch.cat([*(choice.float() for choice in choices), means] if spaces.continuous else choices, -1)
 
 
+def chances(spaces: Spaces, outputs: Tensor, mask: Tensor | None) -> Tensor:
+    """The probabilities for the logits at the start of `outputs`."""
+    logits = outputs[..., : sum(spaces.choices)]
+    logits = logits if mask is None else logits.masked_fill(~mask, -1e9)
+    return torch.cat([part.softmax(-1) for part in logits.split(spaces.choices, -1)], -1)
+
+
 def uniform_actions(
     spaces: Spaces, generator: np.random.Generator, count: int, masks: np.ndarray | None
 ) -> np.ndarray:

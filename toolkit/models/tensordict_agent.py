@@ -15,6 +15,7 @@ from toolkit.config.user_code import import_callable, name_of
 from toolkit.errors import InputError
 from toolkit.graphs.gpu import GpuOptions
 from toolkit.models.agent import Actor, Agent, DeviceActor
+from toolkit.models.distribution import chances
 from toolkit.models.layout import Layout
 from toolkit.models.normalizer import Standardizer
 from toolkit.models.tensordict_acting import NumpyFront, TensorDictActing
@@ -95,6 +96,13 @@ class TensorDictAgent(Agent):
 
     def value(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
         return self._decide(inputs, sample=False).get("state_value")
+
+    def probabilities(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
+        decision = self._decide(inputs, sample=False)
+        if "action_value" in decision and len(self.spaces.choices) == 1:  # it is sure of the best
+            return (decision["action"] == torch.arange(self.spaces.options, device=self.device)).float()
+        logits = decision["probs"].log() if "probs" in decision else decision.get("logits")
+        return None if logits is None else chances(self.spaces, logits.flatten(1), inputs.get(MASK))
 
     def arrange(self, batch: TensorDict) -> TensorDict:
         batch.update(self._layout.actions(batch.pop("action")))

@@ -82,6 +82,12 @@ class Link:
         self.beat()
         return message
 
+    def receive_after_changes(self, change: Callable[[dict[str, Any]], object]) -> Any:
+        """The next message that is not a dict. Those before it are changes to the envs."""
+        while isinstance(message := self.receive(), dict):
+            change(message)
+        return message
+
     @contextmanager
     def reporting_errors(self) -> Iterator[None]:
         """Send an exception's traceback to the main process, which raises it, and end this one."""

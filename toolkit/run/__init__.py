@@ -1,8 +1,9 @@
 """A training run: its folder, checkpoints, metrics and evaluation."""
 
 from toolkit.run.hogwild import Hogwild, HogwildWorker
-from toolkit.run.run import Result, Run
+from toolkit.run.result import Result
+from toolkit.run.run import EachBatch, Run
 from toolkit.run.script import main
 from toolkit.run.stored import evaluate, load_policy
 
-__all__ = ["Hogwild", "HogwildWorker", "Result", "Run", "evaluate", "load_policy", "main"]
+__all__ = ["EachBatch", "Hogwild", "HogwildWorker", "Result", "Run", "evaluate", "load_policy", "main"]

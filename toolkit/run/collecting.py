@@ -1,8 +1,10 @@
 """A run's collector over its life: started, started anew after a failure or a pause, and closed."""
 
+from typing import Any
+
 from toolkit.collect import Collected, Collector
 from toolkit.collect.positions import Positions
-from toolkit.errors import WorkerFailed, notice
+from toolkit.errors import InputError, WorkerFailed, notice
 
 
 class Collecting:
@@ -27,6 +29,13 @@ class Collecting:
             self._replays = False  # it may be a robot, which should not be made to try again
         self._has_ended_episode = bool(collected.episodes)
         return collected
+
+    def set_env(self, values: dict[str, Any]) -> None:
+        """Envs that are made later get them from their source."""
+        if values and self._is_open:
+            if (change := getattr(self.collector, "set_env", None)) is None:
+                raise InputError(f"{type(self.collector).__name__} has no envs that set_env can reach.")
+            change(values)
 
     def can_pause(self) -> bool:
         """Closing may cost the episode that is under way, so it is done just after one has ended."""

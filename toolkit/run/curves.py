@@ -12,12 +12,21 @@ from toolkit.run.metrics import Row
 _PANELS = {
     "Return": {"episode_return": "training", "eval_return": "evaluation"},
     "Policy loss": {"loss_policy": "", "loss_actor": ""},
+    "Validation loss": {"validation_loss": ""},
     "Value loss": {"loss_value": "", "loss_qvalue": ""},
     "Entropy": {"entropy": ""},
     "Explained variance": {"explained_variance": ""},
     "Frames a second": {"fps": ""},
 }
-_MOST_POINTS = 200
+_MOST_POINTS, _MOST_OWN_PANELS = 200, 18
+
+
+def _own_panels(rows: Sequence[Row]) -> dict[str, dict[str, str]]:
+    """For the env's own figures. Those with a slash break one down by task, and are left to the summary."""
+    keys = dict.fromkeys(key for row in rows for key in row if key.startswith(("episode_", "eval_")))
+    names = dict.fromkeys(key.partition("_")[2] for key in keys if "/" not in key)
+    own = [name for name in names if name not in ("return", "return_std", "length")][:_MOST_OWN_PANELS]
+    return {name: {f"episode_{name}": "training", f"eval_{name}": "evaluation"} for name in own}
 
 
 def draw_curves(rows: Sequence[Row], title: str, path: Path) -> None:
@@ -26,12 +35,16 @@ def draw_curves(rows: Sequence[Row], title: str, path: Path) -> None:
     from matplotlib.ticker import EngFormatter
 
     panels = {name: lines for name, lines in _PANELS.items() if any(k in row for row in rows for k in lines)}
-    columns = max(1, (len(panels) + 1) // 2)
-    figure = Figure(figsize=(4 * columns, 6))
-    figure.subplots_adjust(left=0.2 / columns, right=0.98, bottom=0.08, top=0.89, hspace=0.42, wspace=0.26)
+    panels |= _own_panels(rows)
+    columns = min(4, max(1, (len(panels) + 1) // 2))
+    height = max(2, -(-len(panels) // columns))
+    figure = Figure(figsize=(4 * columns, 3 * height))
+    margins = {"left": 0.2 / columns, "right": 0.98, "bottom": 0.16 / height, "top": 1 - 0.22 / height}
+    figure.subplots_adjust(**margins, hspace=0.42, wspace=0.26)
     figure.suptitle(title.encode(errors="backslashreplace").decode(), parse_math=False)
     for position, (name, lines) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(2, columns, position, title=name, xlabel="frames")
+        axes = figure.add_subplot(height, columns, position, xlabel="frames")
+        axes.set_title(name.encode(errors="backslashreplace").decode()[:40], parse_math=False)
         for key, label in lines.items():
             points = np.array([(row["frames"], row[key]) for row in rows if key in row]).reshape(-1, 2)
             if not (len(points) or label):

@@ -16,6 +16,7 @@ from toolkit.parallel.isolation import env_code, generators_kept
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.parallel.watchdog import beat
 from toolkit.run.checkpoint import replacing
+from toolkit.run.recording import Recording
 
 STEP_LIMIT = 30_000
 _ENVS_AT_ONCE = 16
@@ -29,6 +30,7 @@ def play_episodes(
     sample: bool,
     picture: Path | None = None,
     timeout: float = math.inf,
+    recording: Recording | None = None,
 ) -> dict[str, Any]:
     """Every episode has its own seed and is played to its end, so short ones are not favoured.
 
@@ -49,7 +51,7 @@ def play_episodes(
             group = seeds[start : start + envs.size]
             if start:
                 envs.reset(dict(enumerate(group)))
-            episodes += _play_one_each(model.acting(envs.size), envs, len(group), limit, generator)
+            episodes += _play_one_each(model.acting(envs.size), envs, len(group), limit, generator, recording)
         if picture and (draw := getattr(envs.unwrapped()[0], "draw_episodes", None)):
             with replacing(picture) as file:
                 draw(envs.unwrapped(), file)
@@ -62,12 +64,16 @@ def _play_one_each(
     count: int,
     limit: int,
     generator: np.random.Generator | None,
+    recording: Recording | None,
 ) -> list[Episode]:
     playing = list(range(count))
     episodes: dict[int, Episode] = {}
     for _ in range(limit):
         noise = None if generator is None else actor.draw([generator], envs.size)[:, 0]
-        step = envs.step(actor.act(envs.observations, noise, envs.is_init)["action"], playing, reset=False)
+        seen, actions = envs.observations, actor.act(envs.observations, noise, envs.is_init)["action"]
+        step = envs.step(actions, playing, reset=False)
+        if recording:
+            recording.add(playing, seen, actions, step)
         beat()
         ended = np.flatnonzero(step.terminated | step.truncated).tolist()
         episodes.update(zip(ended, envs.take_episodes(), strict=True))
@@ -79,6 +85,8 @@ def _play_one_each(
             f"warning: {len(playing)} evaluation episodes were cut at {limit:,} steps (--max-episode-steps)."
         )
         episodes.update({row: envs.episode(row, {}) for row in playing})
+    if recording:
+        recording.end_episodes()
     return [episodes[row] for row in range(count)]
 
 

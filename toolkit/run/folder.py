@@ -131,10 +131,12 @@ class RunFolder:
         with suppress(OSError):
             (self._home / "checkpoints").rmdir()
 
-    def best_return(self) -> float | None:
+    def best_scores(self) -> tuple[float | None, float | None]:
+        """best.pt's `best_return` and `best_figure`."""
         with suppress(InputError):
-            return read_checkpoint(self.best)["best_return"]
-        return None
+            best = read_checkpoint(self.best)
+            return best["best_return"], best.get("best_figure")
+        return None, None
 
     def release(self) -> None:
         if self._lock is not None:
@@ -182,7 +184,7 @@ class RunFolder:
             self.claim(resume=False)
             if source:
                 self.pages.take_from(source.pages, checkpoint.get("pages", []))
-            self.save(checkpoint | {"best_return": None})
+            self.save(checkpoint | {"best_return": None, "best_figure": None})
             self.write_config(checkpoint["config"])
         finally:
             self.release()

@@ -67,6 +67,9 @@ class HogwildWorker:
         try:
             while True:
                 while self.progress == 1 or self._link.poll():
+                    if isinstance(message := self._link.receive(), dict):
+                        envs.set_attributes(message)
+                        continue
                     self._pause(rollout.envs.take_episodes(), statistics, learner.compiled)
                     statistics = []
                 version = int(self._counts[:, 1].sum())
@@ -81,7 +84,6 @@ class HogwildWorker:
             rollout.envs.close()
 
     def _pause(self, episodes: list[Episode], statistics: list[Tensor], compiled: bool) -> None:
-        self._link.receive()
         metrics = self._metrics.take_means()
         del metrics["episodes"]
         self._link.send(_Report(episodes, metrics, [sums.numpy(force=True) for sums in statistics], compiled))
@@ -154,6 +156,9 @@ class Hogwild:
         ]
         self._model.add_statistics(totals)
         self._children.broadcast([buffer.numpy(force=True) for buffer in self._model.buffers()])
+
+    def set_env(self, values: Mapping[str, Any]) -> None:
+        self._children.broadcast(dict(values))
 
     def close(self) -> None:
         self._children.close()

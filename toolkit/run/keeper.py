@@ -8,7 +8,8 @@ import torch
 
 from toolkit.config.base import BaseConfig
 from toolkit.envs import EnvSource
-from toolkit.errors import CannotWrite, notice
+from toolkit.envs.source import env_name
+from toolkit.errors import CannotWrite, notice, suggest
 from toolkit.run.checkpoint import Checkpoint, write_checkpoint
 from toolkit.run.collecting import Collecting
 from toolkit.run.curves import draw_curves
@@ -37,7 +38,7 @@ class Keeper:
         collecting: Collecting,
         is_over: bool,
     ) -> None:
-        """`is_over` says that no batch is left to train on."""
+        """`env` is the one to evaluate in. `is_over` says that no batch is left to train on."""
         self._config, self._folder, self._state, self._signals = config, folder, state, signals
         self._env, self._collecting = env.for_evaluation(config.eval_max_episode_steps), collecting
         self._device: torch.device = state.model.device
@@ -48,8 +49,9 @@ class Keeper:
         # A run that has ended keeps its summary until there is a new one to put in its place.
         self._ending = summary if is_done else None
         self.has_ended = False
-        if (best := folder.best_return()) is not None:  # it may be newer than the checkpoint
-            state.counters.best_return = best
+        if (best := folder.best_scores())[0] is not None:  # it may be newer than the checkpoint
+            state.counters.best_return, state.counters.best_figure = best
+        self._has_warned = False
         self._copy_state()
         if not is_done:
             self._write_summary("running", self._last_good)  # first, because it marks the folder as a run's
@@ -59,27 +61,41 @@ class Keeper:
         self._dashboard = Dashboard(config.logger, folder, config.recipe, state.settings)
         preset = "" if config.preset == "none" else f" with preset {config.preset}"
         start = f"Resuming at {frames:,} frames:" if frames else "Training"
-        notice(f"{start} {config.recipe} on {env.name}{preset}, on {self._device}, in {folder.path}")
+        notice(
+            f"{start} {config.recipe} on {env_name(config.env)}{preset}, on {self._device}, in {folder.path}"
+        )
         self._last_row = (frames, state.wall_s())
         self.progress = Progress(frames, config.frames)
 
-    def after_batch(self, frames_before: int, is_last: bool) -> None:
-        config = self._config
+    @property
+    def evaluation(self) -> dict[str, Any] | None:
+        return self._evaluation[1] if self._evaluation else None
 
-        def is_due(every: int) -> bool:
-            return every > 0 and self._state.counters.frames // every > frames_before // every
+    def refresh_recent(self, frames_before: int) -> None:
+        """Before `after_batch`: if that will write a row, its return becomes the recent one."""
+        evaluates = self._wants_evaluation(frames_before) and self._collecting.can_pause()
+        if evaluates or self._is_due(self._config.log_every or 1, frames_before):
+            self._state.metrics.refresh_recent()
 
+    def _is_due(self, every: int, frames_before: int) -> bool:
+        return every > 0 and self._state.counters.frames // every > frames_before // every
+
+    def _wants_evaluation(self, frames_before: int) -> bool:
         counters = self._state.counters
-        is_wanted = is_due(config.eval_every) or counters.evaluation_waits or counters.owed_since is not None
+        is_owed = counters.evaluation_waits or counters.owed_since is not None
+        return is_owed or self._is_due(self._config.eval_every, frames_before)
+
+    def after_batch(self, frames_before: int, is_last: bool) -> None:
+        config, is_wanted = self._config, self._wants_evaluation(frames_before)
         evaluates = is_last or (is_wanted and self._collecting.can_pause())
         self._state.counters.evaluation_waits = is_wanted and not evaluates
         if evaluates:
             self._state.counters.owed_since = frames_before  # a stop now leaves the row to the resumed run
             self._evaluate()
         self._state.counters.owed_since = None
-        if evaluates or not config.log_every or is_due(config.log_every):
+        if evaluates or not config.log_every or self._is_due(config.log_every, frames_before):
             self._write_row()
-        if is_due(config.save_every):
+        if self._is_due(config.save_every, frames_before):
             self._save(self._copy_state())
         elif time.perf_counter() - self._copied_at > _SECONDS_BETWEEN_COPIES:
             self._copy_state()
@@ -154,10 +170,39 @@ class Keeper:
             # Names with a slash break a figure down by task, and are left to the summary.
             names = [name for name in scores if name not in ("returns", "episodes") and "/" not in name]
             state.metrics.add({f"eval_{_SHORTER.get(name, name)}": scores[name] for name in names})
-            if counters.best_return is None or scores["return_mean"] >= counters.best_return:
-                counters.best_return = scores["return_mean"]
+            counters.eval_return = scores["return_mean"]
+            if self._is_best(figure := self._figure(scores), scores["return_mean"]):
+                counters.best_return, counters.best_figure = scores["return_mean"], figure
                 write_checkpoint(self._folder.best, state.capture())
         return self._evaluation[1]
+
+    def _figure(self, scores: dict[str, Any]) -> float | None:
+        """What `best_by` names, so that more is better. None leaves the choice to the return."""
+        wanted = self._config.best_by
+        if wanted == "return":
+            return None
+        direction, _, name = (
+            wanted.partition(":") if wanted[:4].lower() in ("min:", "max:") else ("", "", wanted)
+        )
+        figures = {_SHORTER.get(key, key): value for key, value in scores.items() if isinstance(value, float)}
+        known = {f"eval_{key}": value for key, value in figures.items()} | scores | figures
+        if isinstance(found := known.get(name.strip()), float):
+            return -found if direction.lower() == "min" else found
+        if not self._has_warned:
+            self._has_warned = True
+            notice(
+                f"warning: --best-by: the evaluation has no {name}.{suggest(name, figures)} It has "
+                f"{', '.join(figures)}. Until it has, the return picks best.pt."
+            )
+        return None
+
+    def _is_best(self, figure: float | None, mean_return: float) -> bool:
+        counters = self._state.counters
+        if figure is None and counters.best_figure is not None:
+            return False
+        if counters.best_return is None or (figure is not None and counters.best_figure is None):
+            return True
+        return (figure or 0, mean_return) >= (counters.best_figure or 0, counters.best_return)
 
     def _write_row(self) -> None:
         state, (frames_then, then) = self._state, self._last_row
@@ -188,5 +233,5 @@ class Keeper:
         self._folder.write_summary(summary | details | self._machine)
 
     def _draw(self) -> None:
-        title = f"{self._config.recipe} on {self._env.name}, seed {self._config.seed}"
+        title = f"{self._config.recipe} on {env_name(self._config.env)}, seed {self._config.seed}"
         draw_curves(read_rows(self._folder.metrics), title, self._folder.curves)

@@ -18,6 +18,7 @@ class Metrics:
         self._pending: dict[str, list[float]] = {}
         self._episodes = 0
         self.running_return: float | None = None
+        self.recent_return: float | None = None  # as on the progress line
 
     def add(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
@@ -35,6 +36,11 @@ class Metrics:
             previous = mean if self.running_return is None else self.running_return
             self.running_return = 0.95 * previous + 0.05 * mean
 
+    def refresh_recent(self) -> None:
+        """For when a row is about to be written."""
+        if entry := self._pending.get("episode_return"):
+            self.recent_return = entry[0] / entry[1]
+
     def take_means(self) -> Row:
         """The means of all that was added since the last call."""
         means = {name: total / count for name, (total, count) in self._pending.items()}
@@ -45,11 +51,12 @@ class Metrics:
 
     def state_dict(self) -> dict[str, Any]:
         pending = copy.deepcopy(self._pending)
-        return {"pending": pending, "episodes": self._episodes, "running_return": self.running_return}
+        returns = {"running_return": self.running_return, "recent_return": self.recent_return}
+        return {"pending": pending, "episodes": self._episodes} | returns
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._pending, self._episodes = state["pending"], state["episodes"]
-        self.running_return = state["running_return"]
+        self.running_return, self.recent_return = state["running_return"], state.get("recent_return")
 
 
 def append_row(path: Path, row: Row) -> None:

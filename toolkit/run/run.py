@@ -4,8 +4,6 @@ import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
-from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
@@ -27,7 +25,7 @@ from toolkit.parallel.group import Group
 from toolkit.parallel.isolation import go_home, process_kept, seed_globals
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.parallel.watchdog import watching
-from toolkit.run.checkpoint import ENV_TRANSFORMS, LEARNERS_LOSS, Checkpoint
+from toolkit.run.checkpoint import ENV_TRANSFORMS, LEARNERS_LOSS, Checkpoint, as_numpy, storable
 from toolkit.run.collecting import Collecting
 from toolkit.run.folder import RunFolder
 from toolkit.run.gaps import warn_of_gaps
@@ -35,39 +33,37 @@ from toolkit.run.hardware import pick_device, torch_threads
 from toolkit.run.keeper import Keeper
 from toolkit.run.limits import is_small_work, require_room
 from toolkit.run.loggers import require_logger
+from toolkit.run.result import Result
 from toolkit.run.signals import Signals
 from toolkit.run.state import RunState
-from toolkit.run.stored import require_fit, restore_transforms
+from toolkit.run.stopping import Stopping
+from toolkit.run.stored import evaluation_env, require_fit, restore_transforms
 from toolkit.run.warm_start import warm_start
 
-
-@dataclass(frozen=True)
-class Result:
-    """How a run ended: `finished` at its budget, or `solved` at its `stop_at`."""
-
-    path: Path
-    status: str
-    frames: int
-    wall_s: float
-    evaluation: dict[str, Any]
-
-    def __str__(self) -> str:
-        score = "{return_mean:.1f} ± {return_std:.1f} over {episodes} episodes".format(**self.evaluation)
-        ending = f"{self.status.capitalize()} at {self.frames:,} frames in {self.wall_s:.0f} s"
-        return f"{ending}\nScore: {score}\nRun: {self.path}"
+EachBatch = Callable[["Run"], object]
+"""The type of `each_batch`."""
 
 
 class Run:
     """Counts, logs, evaluates, saves and stops, between a recipe's batches.
 
     Use it as a context manager. However the block ends, the last good state is saved. If the config has
-    `ranks`, the other ranks are started here, and each calls `train(config)`. Only rank 0 writes.
+    `ranks`, the other ranks are started here, and each calls `train(config)`. Only rank 0 writes, and only
+    it calls `each_batch(run)`, after each batch and before any evaluation or save.
     """
 
     result: Result
 
-    def __init__(self, config: BaseConfig, train: Callable[[Any], Any] | None = None) -> None:
-        self._config, self._train = config, train
+    def __init__(
+        self,
+        config: BaseConfig,
+        train: Callable[[Any], Any] | None = None,
+        each_batch: EachBatch | None = None,
+    ) -> None:
+        if not (each_batch is None or callable(each_batch)):
+            raise InputError(f"each_batch must be a function that takes the run, not {each_batch!r}.")
+        self._config, self._train, self._each_batch = config, train, each_batch
+        self._stopping = Stopping(config)
         require_logger(config.logger)
         self._group = Group(_rank_count(config), config.env_timeout)
         self.ranks = self._group.ranks
@@ -85,12 +81,15 @@ class Run:
             best = torch.device("cpu")
         self.device = self._group.own_device(best, config.device)
         require_room(config, self.env.spaces, self.env.steps_as_one)
+        self._evaluation_env = evaluation_env(config, self.env) if self.ranks.rank == 0 else self.env
         self._state = RunState(config)
         self._signals = Signals()
         self._collecting = Collecting(self.env.is_exclusive, getattr(config, "worker_restarts", 0))
         self._is_empty = True  # until something may have been trained
         self._keeper: Keeper | None = None
-        self._stop_at, self._has_batches = config.stop_at, False
+        self._has_batches = False
+        self._env_changes: dict[str, Any] = {}  # that the open envs have yet to get
+        self._code = {name: getattr(config, name, None) for name in ("network", "encoder")}
         self._in_hand: list[Collected] = []  # each rank's batch, while it is being trained on
 
     @property
@@ -108,6 +107,31 @@ class Run:
         """The share of the budget that was spent before the present batch, for schedules."""
         return min(1.0, self.frames / self._config.frames)
 
+    @property
+    def recent_return(self) -> float | None:
+        """The training return on the progress line, once there is one. Only rank 0 has it."""
+        return self._state.metrics.recent_return
+
+    @property
+    def evaluation(self) -> dict[str, Any] | None:
+        """The figures of this process's latest evaluation, if it has made one."""
+        return self._keeper.evaluation if self._keeper else None
+
+    def set_env(self, **values: Any) -> None:
+        """Set attributes of every training env, from the next batch that has not begun. A resume keeps them.
+
+        Evaluation's envs are left as they are. Values may be what a checkpoint can hold.
+        """
+        for name in values:
+            self.env.require_attribute(name)
+        plain = as_numpy(storable(values, "set_env"))
+        self._env_changes |= plain
+        self._state.env_changes |= plain
+
+    def stop(self) -> None:
+        """End the run after the present batch, as `stopped`. It is evaluated, saved and resumable."""
+        self._stopping.is_asked = True
+
     def make_model(self) -> ActorCritic:
         """The network that the config describes, for this run's env and on its device."""
         torch.manual_seed(derive_seed(self._config.seed, Stream.WEIGHTS))  # the same on every rank
@@ -119,6 +143,7 @@ class Run:
         It seeds torch alike on every rank, so make the other networks after it.
         """
         torch.manual_seed(derive_seed(self._config.seed, Stream.WEIGHTS))
+        self._code["network"] = make_policy
         agent = TensorDictAgent(make_policy, self.env.spaces, **arguments)
         if isinstance(self._config, OffPolicyConfig) and self._config.normalize:
             agent.standardizer = Standardizer(agent.spaces)
@@ -163,8 +188,8 @@ class Run:
         if not state.tracked:
             raise RuntimeError("Call run.track(model=..., learner=...) before run.batches().")
         self._has_batches = True
-        if self._stop_at is None:
-            self._stop_at = stop_at
+        if self._stopping.goal is None:
+            self._stopping.goal = stop_at
         if state.metrics.running_return is None:
             state.metrics.running_return = first_return
         if self.ranks.rank == 0:
@@ -173,7 +198,7 @@ class Run:
                 keeper.after_batch(state.counters.owed_since, self._is_over())
         self._collecting.collector = collector
         expects_old_episodes = self.frames > 0 and self.ranks.rank == 0
-        while not self._is_over():
+        while self._goes_on():
             began = time.perf_counter()
             with self._signals.interruptible():
                 collected = self._collecting.collect(self.frames, state.positions)
@@ -207,6 +232,7 @@ class Run:
             checkpoint = self.ranks.gather(checkpoint)[0]
             if checkpoint and self.ranks.rank > 0:
                 self._state.resume_from(checkpoint)
+            self.env.changes = dict(self._state.env_changes)
             seed_globals(derive_seed(config.seed, Stream.GLOBAL, self.ranks.rank, self.frames, 0))
             held.enter_context(watching(self._save_before_exit))
             held.enter_context(around_compiling(self._compiling))
@@ -259,7 +285,14 @@ class Run:
             yield
 
     def _make_keeper(self) -> Keeper:
-        parts = (self._config, self._folder, self._state, self.env, self._signals, self._collecting)
+        parts = (
+            self._config,
+            self._folder,
+            self._state,
+            self._evaluation_env,
+            self._signals,
+            self._collecting,
+        )
         try:
             return Keeper(*parts, is_over=self._has_batches and self._is_over())
         except InputError:
@@ -291,14 +324,23 @@ class Run:
         self._in_hand = []
         self.log(self._state.model.metrics())
         if self._keeper:
+            self._keeper.refresh_recent(before)
+            if self._each_batch:
+                self._each_batch(self)
+            self._stopping.watch_the_clock()
             self._keeper.after_batch(before, self._is_over())
 
-    def _is_solved(self) -> bool:
-        running = self._state.metrics.running_return
-        return self._stop_at is not None and running is not None and running > self._stop_at
-
     def _is_over(self) -> bool:
-        return self.frames >= self._config.frames or self._is_solved()
+        return self._stopping.status(self._state) is not None
+
+    def _goes_on(self) -> bool:
+        """Rank 0 decides, because it alone evaluates and calls `each_batch`. Changes to the envs go along."""
+        is_over, changes = self.ranks.gather((self._is_over(), self._env_changes))[0]
+        self._env_changes = {}
+        self.env.changes |= changes
+        if not is_over:
+            self._collecting.set_env(changes)
+        return not is_over
 
     def _finish(self) -> None:
         if self._in_hand:  # the recipe left its loop with `break`
@@ -306,12 +348,13 @@ class Run:
         self._keep_what_is_tracked()
         result = None
         if self._keeper:
-            status = "solved" if self._is_solved() else "finished"
+            status = self._stopping.status(self._state) or "finished"
             evaluation = self._keeper.finish(status)
             go_home()  # the path may be relative
             result = Result(self._folder.path, status, self.frames, self._state.wall_s(), evaluation)
         if result := self.ranks.gather(result)[0]:
             self.result = result
+            result._remember(self._config, self._code)
 
     def _abandon(self, error: BaseException) -> None:
         self._signals.ignore()

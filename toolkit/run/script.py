@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from toolkit.config.flags import ConfigT, parse_flags
 from toolkit.errors import exit_status, keep_output_for_results
-from toolkit.run.run import Result
+from toolkit.run.result import Result
 
 
 def main(

@@ -27,6 +27,8 @@ class Counters:
     epochs: int = 0
     wall_s: float = 0.0
     best_return: float | None = None
+    best_figure: float | None = None  # by `best_by`, with its sign changed where less is better
+    eval_return: float | None = None
     # While a batch's evaluation is still owed, the frame count before that batch.
     owed_since: int | None = None
     evaluation_waits: bool = False  # for an episode to end
@@ -40,6 +42,7 @@ class RunState:
         self._clock_zero = time.perf_counter()
         self.metrics = Metrics()
         self.positions: Positions = {}
+        self.env_changes: dict[str, Any] = {}
         self.is_resumed = self.has_new_settings = False
         self.settings = stored_settings(config)
         self.counters = Counters()
@@ -68,13 +71,13 @@ class RunState:
         )
         self._clock_zero -= self.counters.wall_s
         self.positions, self.is_resumed = as_numpy(checkpoint["positions"]), True
-        self._stored = checkpoint
+        self._stored, self.env_changes = checkpoint, as_numpy(checkpoint.get("env_changes", {}))
         self.has_new_settings = not all(is_same(stored.get(k, v), v) for k, v in self.settings.items())
 
     def wall_s(self) -> float:
         return time.perf_counter() - self._clock_zero
 
-    def track(self, parts: dict[str, Any], fetch: Callable[[str], Any]) -> None:
+    def track(self, parts: dict[str, Any], fetch: Callable[[str], Any] = lambda _: None) -> None:
         """Take charge of `parts`, and load any checkpoint into them. `fetch` reads a replay's page."""
         for name, part in parts.items():
             if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
@@ -92,15 +95,13 @@ class RunState:
         self.tracked, self.model, self._stored = parts, parts["model"], None
 
     def _load(self, parts: dict[str, Any], stored: Checkpoint, fetch: Callable[[str], Any]) -> None:
-        states = stored["tracked"] | {
-            "model": stored["model_state_dict"],
-            "learner": stored["optimizer_state_dict"],
-        }
+        states = stored["tracked"] | {"model": stored["model_state_dict"]}
+        states |= {"learner": stored["optimizer_state_dict"]} if stored["optimizer_state_dict"] else {}
         for name, part in parts.items():
             try:
                 if name in states:
                     part.load_state_dict(states[name], *[fetch] * isinstance(part, Replay))
-                elif name.isidentifier():
+                elif name.isidentifier() and stored["frames"]:
                     notice(f"warning: the checkpoint has no {name}, so that starts afresh.")
             except RuntimeError as error:
                 cause = " ".join(str(error).split())[:200]
@@ -124,6 +125,7 @@ class RunState:
             "optimizer_state_dict": states.pop("learner", {}),
             "tracked": states,
             "positions": storable(self.positions, "positions"),
+            "env_changes": storable(self.env_changes, "set_env"),
             "generator": torch.get_rng_state(),
         }
 

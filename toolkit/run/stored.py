@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from toolkit.config import RunConfig
-from toolkit.config.base import require_trust
+from toolkit.config.base import BaseConfig, require_trust
 from toolkit.config.fields import Setting, check_all
 from toolkit.config.files import from_stored, layered
 from toolkit.envs import EnvSource
@@ -18,6 +18,7 @@ from toolkit.run.checkpoint import ENV_TRANSFORMS, Checkpoint
 from toolkit.run.evaluation import play_episodes
 from toolkit.run.folder import open_checkpoint
 from toolkit.run.hardware import pick_device, torch_threads
+from toolkit.run.recording import Recording
 from toolkit.spaces import Spaces
 
 _Code = str | Callable[..., Any]
@@ -38,7 +39,7 @@ def load_policy(
     A run with your own `network` or `encoder` needs that given again, or `trust_code` to import it by name.
     For a `TensorDictAgent`, `network` is the function that makes its policy.
     """
-    given = {"network": network, "encoder": encoder}
+    given, trust_code = with_own_code(run, {"network": network, "encoder": encoder}, trust_code)
     stored = open_checkpoint(run, checkpoint)
     policy = Policy(stored_model(stored, device, given, trust_code), seed)
     policy._normalizers = stored_normalizers(stored)
@@ -63,11 +64,13 @@ def evaluate(
     encoder: _Code | None = None,
     device: str = "cpu",
     trust_code: bool = False,
+    info_sum: Sequence[str] | None = None,
+    record: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Play a stored policy, greedily unless `sample`, in the run's env or the one given.
+    """Play a stored policy, greedily unless `sample`, in the run's evaluation env or the one given.
 
-    Returns `episodes`, `return_mean`, `return_std`, `length_mean`, `returns`, and the mean of each number in
-    the episodes' last `info`.
+    `run` may also be a `Result`. Returns `episodes`, `return_mean`, `return_std`, `length_mean`, `returns`,
+    and the mean of each of the episodes' figures. `record` is an .npz file for the steps, which `bc` reads.
     """
     episodes = Setting("episodes", int, None, least=1, most=1_000_000).check(episodes)
     changes: dict[str, Any] = {
@@ -77,10 +80,50 @@ def evaluate(
         "seed": seed,
     }
     changes |= {"reset_kwargs": reset_kwargs, "scenes": scenes, "targets": targets}
-    changes |= {"wrappers": wrappers, "network": network, "encoder": encoder}
+    changes |= {"wrappers": wrappers, "network": network, "encoder": encoder, "info_sum": info_sum}
+    changes, trust_code = with_own_code(run, changes, trust_code)
     model, source, settings = open_to_play(open_checkpoint(run, checkpoint), changes, device, trust_code)
+    recording = Recording(record, source.spaces) if record else None
     with process_kept(), torch_threads(settings["threads"]):
-        return play_episodes(model, source, episodes, settings["seed"], sample, None, settings["env_timeout"])
+        playing = (episodes, settings["seed"], sample, None, settings["env_timeout"])
+        scores = play_episodes(model, source, *playing, recording)
+    if recording:
+        recording.write()
+    return scores
+
+
+def with_own_code(run: Any, given: dict[str, Any], trust_code: bool) -> tuple[dict[str, Any], bool]:
+    """A `Result` has the Python objects that its run was made with, which the folder cannot hold."""
+    if (own := getattr(run, "_given", None)) is None:
+        return given, trust_code
+    named = {name: value for name, value in given.items() if value is not None}
+    return layered({name: value for name, value in own.items() if name in given and value}, named), True
+
+
+def in_evaluation(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, with those of the evaluation's env in place of training's."""
+    kwargs = settings["env_kwargs"] | settings.get("eval_env_kwargs", {})
+    own = {"env": settings.get("eval_env") or settings["env"], "env_kwargs": kwargs}
+    return {**settings, **own, "eval_env": None, "eval_env_kwargs": {}, "env_backend": "gymnasium"}
+
+
+def evaluation_env(config: BaseConfig, training: EnvSource) -> EnvSource:
+    if not (config.eval_env or config.eval_env_kwargs):
+        return training
+    try:
+        source = EnvSource.from_settings(in_evaluation(vars(config)), only_plays=True)
+    except InputError as error:
+        raise InputError(f"In the evaluation's env (--eval-env, --eval-env-kwargs): {error}") from None
+    if not source.spaces.fits(training.spaces):
+        raise InputError(
+            f"The evaluation's env has {_summary(source.spaces)}, but training's has "
+            f"{_summary(training.spaces)}. Check --eval-env and --eval-env-kwargs."
+        )
+    if training.transforms and training.transforms.is_shared:
+        if not source.transforms:
+            raise InputError("The evaluation's env lacks the transforms whose state training's env shares.")
+        source.transforms = training.transforms
+    return source
 
 
 def open_to_play(
@@ -88,9 +131,9 @@ def open_to_play(
 ) -> tuple[Agent, EnvSource, dict[str, Any]]:
     """A checkpoint's model, its evaluation env and its settings, with the `changes` that are not None."""
     given = check_all(RunConfig, {name: value for name, value in changes.items() if value is not None})
-    settings = from_stored(checkpoint["config"])
+    settings = in_evaluation(from_stored(checkpoint["config"]))
     require_trust(settings, given, trust_code)
-    settings = layered(settings, given) | {"env_backend": "gymnasium"}
+    settings = layered(settings, given)
     limit = given.get("max_episode_steps") or settings["eval_max_episode_steps"]
     source = EnvSource.from_settings(settings, only_plays=True).for_evaluation(limit)
     require_fit(source, checkpoint)

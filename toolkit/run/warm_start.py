@@ -1,15 +1,17 @@
 """`--init-from`."""
 
 from collections import defaultdict
+from typing import cast
 
 from torch import Tensor
 
 from toolkit.config.fields import flag
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice
-from toolkit.models import ActorCritic, Agent
+from toolkit.models import ActorCritic, Agent, TensorDictAgent
+from toolkit.models.handover import hand_over
 from toolkit.run.folder import open_checkpoint
-from toolkit.run.stored import restore_transforms
+from toolkit.run.stored import restore_transforms, stored_model
 
 
 def warm_start(model: Agent, run: str, env: EnvSource, report: bool) -> None:
@@ -20,6 +22,9 @@ def warm_start(model: Agent, run: str, env: EnvSource, report: bool) -> None:
     except InputError:
         notice(f"warning: {run} saved the state of transforms that this env lacks, so that is not loaded.")
     theirs = checkpoint["model_state_dict"]
+    if isinstance(model, TensorDictAgent) and "architecture" in checkpoint["model"]:
+        hand_over(cast(ActorCritic, stored_model(checkpoint, "cpu", {}, trust_code=False)), model, run)
+        return notice(f"Loaded from {run}: its policy. The critics start afresh.") if report else None
     if report and isinstance(model, ActorCritic) and "architecture" in checkpoint["model"]:
         has_scaled_images = any(getattr(part, "span", None) is not None for part in model.modules())
         for name, is_used in (("scale_actions", model.scales_actions), ("scale_images", has_scaled_images)):

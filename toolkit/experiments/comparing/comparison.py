@@ -26,7 +26,7 @@ class Comparison:
 
     Attributes:
         groups: For each group, its `label`, `env`, `runs`, `scores`, their `iqm` with `ci_low` and
-            `ci_high`, and the median `frames` and `wall_s`.
+            `ci_high`, the median `frames` and `wall_s`, and in `figures` the mean of each of the env's own.
         pairs: For each two groups on one env, the `probability` that a run of `first` beats a run of
             `second`, with `ci_low` and `ci_high`.
         warnings: What was skipped, and what the figures cannot support.
@@ -77,6 +77,7 @@ def _describe(label: str, runs: list[StoredRun], warnings: list[str]) -> dict[st
     if repeats_a_seed(runs):
         warnings.append(f"{label} has several runs of one seed, which are not independent.")
     scores = [run.score for run in counted if run.score is not None]
+    names = dict.fromkeys(name for run in counted for name in run.figures)
     iqm, low, high = interquartile_mean(scores) if scores else (None, None, None)
     return {
         "label": label,
@@ -87,6 +88,9 @@ def _describe(label: str, runs: list[StoredRun], warnings: list[str]) -> dict[st
         "ci_low": low,
         "ci_high": high,
         **{axis: statistics.median(run.rows[-1][axis] for run in counted) for axis in _AXES},
+        "figures": {
+            n: statistics.fmean(run.figures[n] for run in counted if n in run.figures) for n in names
+        },
     }
 
 
@@ -119,7 +123,13 @@ def _tables(comparison: Comparison) -> dict[str, list[list[str]]]:
         pairs = [pair for pair in pairs if pair["first"] not in beaten]
     chances = [[p["first"], p["second"], f"{p['probability']:.2f}", interval(p, ".2f")] for p in pairs]
     header = ["A run of", "beats one of", "Probability", "95% interval"]
-    return {"Final scores": scores} | ({"Which is better": [header, *chances]} if chances else {})
+    names = list(dict.fromkeys(name for group in comparison.groups for name in group["figures"]))
+    own = [
+        [group["label"], *(f"{group['figures'][n]:.5g}" if n in group["figures"] else "" for n in names)]
+        for group in comparison.groups
+    ]
+    figures = {"The env's own figures": [["Group", *names], *own]} if names else {}
+    return {"Final scores": scores} | figures | ({"Which is better": [header, *chances]} if chances else {})
 
 
 def _write(comparison: Comparison, groups: dict[str, list[StoredRun]], out: Path, metric: str) -> None:
@@ -140,6 +150,8 @@ def _write(comparison: Comparison, groups: dict[str, list[StoredRun]], out: Path
         for label, run in everyone
     ]
     tables: dict[str, list[Any]] = {
+        "figures": [["group", "run", "figure", "value"]]
+        + [[label, str(run.path), *pair] for label, run in everyone for pair in run.figures.items()],
         "scores": [
             [*columns, "runs"],
             *([*map(g.get, columns), len(g["scores"])] for g in comparison.groups),

@@ -36,6 +36,7 @@ class StoredRun:
     status: str
     rows: list[Row]
     score: float | None  # the last evaluation's mean return
+    figures: dict[str, float]  # its other means
 
     @property
     def is_finished(self) -> bool:
@@ -158,7 +159,12 @@ def _read(folder: RunFolder) -> StoredRun:
     except (OSError, ValueError, KeyError, TypeError):
         raise InputError("its summary.json is missing or damaged.") from None
     score = next(filter(_is_number, reversed(scores)), None)
-    return StoredRun(folder.path, recipe, defaults | stored, status, rows, score)
+    last = next((row for row in reversed(rows) if "eval_return" in row), {})
+    figures = {name.removeprefix("eval_"): value for name, value in last.items() if name.startswith("eval_")}
+    figures = {
+        name: value for name, value in figures.items() if name not in ("return", "return_std", "length")
+    }
+    return StoredRun(folder.path, recipe, defaults | stored, status, rows, score, figures)
 
 
 def _is_number(value: Any) -> bool:

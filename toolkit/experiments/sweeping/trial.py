@@ -63,7 +63,8 @@ class Trial:
         elif self.status == "running":
             output = self._log.read_text("utf-8", "replace") if self._log.exists() else ""
             errors = re.findall(r"(?m)^[\w.]+: .*", output) if code in (1, 2) else []
-            cause = errors[-1] if errors else f"It ended with exit code {code}."
+            ending = f"It ended with exit code {code}." if code else "It stopped early; sweep again to go on."
+            cause = errors[-1] if errors else ending
             self.status, self.is_bad_input = "failed", code == 2
             self.error = f"{cause.removeprefix('error: ')} (See {self._log}.)"
 

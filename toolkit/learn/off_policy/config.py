@@ -24,7 +24,10 @@ class OffPolicyConfig(AgentConfig):
         256.0, "Frames trained on for each frame collected.", above=0, most=1_000_000
     )
     minibatch: int = setting(256, "Frames in one update.", least=1)
-    warm_up: int = setting(1_000, "Frames of random actions before the first update.", least=0)
+    warm_up: int = setting(1_000, "Frames before the first update.", least=0)
+    random_start: bool = setting(
+        True, "Turn off to have the policy itself play the warm-up, as it does with --init-from."
+    )
     n_step: int = setting(1, "Steps of reward in a target, before a critic's estimate.", least=1, most=1_000)
     priority: float = setting(0.0, "Draw frames by their error to this power; 0 is uniform.", least=0, most=1)
     hindsight: float = setting(
@@ -43,6 +46,11 @@ class OffPolicyConfig(AgentConfig):
     replay_dir: str | None = setting(
         None, "Keep the replay memory on disk, in this folder.", changeable=True, role="incidental"
     )
+
+    @property
+    def random_frames(self) -> int:
+        """For `make_collector`."""
+        return self.warm_up if self.random_start and not self.init_from else 0
 
     def __post_init__(self) -> None:
         super().__post_init__()

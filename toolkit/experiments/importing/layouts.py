@@ -1,4 +1,4 @@
-"""Turning checkpoints that other programs wrote into runs."""
+"""Two published checkpoints, which are known by the names and shapes of their weights."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,13 +9,11 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
 from toolkit.config import RunConfig
-from toolkit.config.files import user_path
 from toolkit.errors import InputError
 from toolkit.learn.flat_optimizer import FlatOptimizer
 from toolkit.models import ActorCritic
 from toolkit.recipes import a3c, ppo
-from toolkit.run.checkpoint import load_tensors
-from toolkit.run.folder import RunFolder
+from toolkit.run.checkpoint import Checkpoint, load_tensors
 from toolkit.run.state import RunState
 from toolkit.spaces import Spaces
 
@@ -26,11 +24,8 @@ class _Layout(NamedTuple):
     convert: Callable[[Any], RunState]
 
 
-def import_checkpoint(file: str | Path, out: str | Path) -> Path:
-    """Make a run in `out` from a file in one of the layouts that docs/importing.md lists."""
-    if not (file := user_path(file)).is_file():
-        raise InputError(f"There is no file {file}.")
-    data = load_tensors(Path(file))
+def from_known_layout(file: Path) -> Checkpoint:
+    data = load_tensors(file)
     weights = data.get("model_state_dict", data) if isinstance(data, Mapping) else data
     found = {}
     if isinstance(weights, Mapping):
@@ -39,17 +34,16 @@ def import_checkpoint(file: str | Path, out: str | Path) -> Path:
     if layout is None:
         supported = "; ".join(f"{layout.name} ({_list(layout.shapes)})" for layout in _LAYOUTS)
         contents = _list(found) or f"a {type(data).__name__}"
-        raise InputError(f"{file} is not in a known layout. It holds {contents}. Supported: {supported}.")
+        raise InputError(
+            f"{file} is not in a known layout. It holds {contents}. "
+            f"Supported: a Stable-Baselines3 .zip; {supported}."
+        )
     try:
-        checkpoint = layout.convert(data).capture()
+        return layout.convert(data).capture()
     except (KeyError, IndexError, TypeError, ValueError, RuntimeError, FloatingPointError) as error:
         raise InputError(
             f"{file} has the weights of {layout.name}, but the rest does not fit: {error!r}."
         ) from None
-    folder = RunFolder(out)
-    folder.start_from(checkpoint)
-    folder.write_summary({"status": "imported", "frames": 0, "wall_s": 0.0, "epochs": checkpoint["epochs"]})
-    return folder.path
 
 
 def _list(shapes: Mapping[str, tuple[int, ...]], most: int = 14) -> str:

@@ -1,0 +1,186 @@
+"""Logged observations and actions, from an .npz file or a Minari dataset, in place of a collector."""
+
+import math
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from gymnasium.spaces import Box
+from tensordict import TensorDict
+
+from toolkit.collect.protocol import Collected
+from toolkit.config.files import user_path
+from toolkit.errors import InputError, require_extra
+from toolkit.parallel.seeds import Stream, derive_seed
+from toolkit.spaces import MASK, Arrays, Path, Spaces, choice_counts
+
+_ALSO_CALLED = dict.fromkeys(("observation", "obs", "states"), "observations")
+_ALSO_CALLED |= {"action": "actions", "acts": "actions", "action_masks": MASK}
+
+
+def array_name(whole: str, path: Path) -> str:
+    return "/".join(map(str, (whole, *path)))
+
+
+class Decisions:
+    """A collector whose batches are `size` of the rows in `data`, each once before any comes again.
+
+    The last rows, a share `validation` of them, are held out as one block, because neighbours are alike.
+    """
+
+    def __init__(self, data: str, spaces: Spaces, size: int, validation: float, seed: int) -> None:
+        is_file = user_path(data).exists() or data.lower().endswith(".npz")
+        try:
+            rows = _checked(_from_npz(data) if is_file else _from_minari(data), spaces)
+        except InputError as error:
+            raise InputError(f"--data {data}: {error}") from None
+        held = math.ceil(validation * len(rows))
+        if held >= len(rows):
+            raise InputError(f"--data {data} has {len(rows)} rows, and none is left beside --validation.")
+        self.training, self.validation = rows[: len(rows) - held], rows[len(rows) - held :]
+        self._size, self._seed = size, seed
+        self._order: tuple[int, np.ndarray] | None = None
+
+    def start(self, frames: int, positions: object = None) -> None:
+        self._frames = frames
+
+    def collect(self) -> Collected:
+        laps, places = np.divmod(self._frames + np.arange(self._size), len(self.training))
+        picked = [self._shuffled(lap)[places[laps == lap]] for lap in np.unique(laps).tolist()]
+        self._frames += self._size
+        return Collected(
+            self.training[torch.from_numpy(np.concatenate(picked))], self._size, [], {}, restored=True
+        )
+
+    def update_weights(self) -> None:
+        """Nothing acts."""
+
+    def close(self) -> None:
+        """Nothing is open."""
+
+    def _shuffled(self, lap: int) -> np.ndarray:
+        if self._order is None or self._order[0] != lap:
+            generator = np.random.default_rng(derive_seed(self._seed, Stream.REPLAY, lap))
+            self._order = (lap, generator.permutation(len(self.training)))
+        return self._order[1]
+
+
+def _require_room(needed: int) -> None:
+    if needed > (room := psutil.virtual_memory().total // 3):
+        raise InputError(
+            f"it holds {needed / 2**30:,.1f} GiB, and {room / 2**30:,.1f} GiB, a third of this machine's "
+            "memory, is the most. Use a part of it."
+        )
+
+
+def _from_npz(file: str) -> Arrays:
+    try:
+        with zipfile.ZipFile(user_path(file)) as archive:
+            _require_room(sum(entry.file_size for entry in archive.infolist()))
+        with np.load(user_path(file), allow_pickle=False) as arrays:
+            names = {name: name.strip().lower().partition("/") for name in arrays.files}
+            names = {name: (_ALSO_CALLED.get(whole, whole), *rest) for name, (whole, *rest) in names.items()}
+            wanted = ("observations", "actions", MASK)
+            return {
+                "".join(own): arrays[name] if own[0] in wanted else np.zeros(0) for name, own in names.items()
+            }
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise InputError("there is no such file.") from None
+    except (OSError, ValueError, zipfile.BadZipFile, MemoryError) as error:
+        cause = "it holds Python objects" if "allow_pickle" in str(error) else "it is not a whole .npz file"
+        raise InputError(
+            f"{cause}. Save arrays of numbers: np.savez(file, observations=..., actions=...)."
+        ) from None
+
+
+def _from_minari(name: str) -> Arrays:
+    require_extra("there is no such file, and a Minari dataset", "minari", "minari")
+    import minari
+
+    try:
+        dataset = minari.load_dataset(name, download=False)
+    except (FileNotFoundError, ValueError) as error:
+        raise InputError(
+            f"there is no such file, and Minari has no such dataset here ({type(error).__name__}). "
+            "`minari download ID` fetches one."
+        ) from None
+    parts: dict[str, list[np.ndarray]] = {}
+    for episode in dataset.iterate_episodes():
+        found = [*_flat("observations", episode.observations), *_flat("actions", episode.actions)]
+        if not parts:
+            _require_room(dataset.total_steps * sum(array[:1].nbytes for _, array in found))
+        for key, array in found:
+            parts.setdefault(key.lower(), []).append(
+                array[: len(episode.rewards)]
+            )  # less the final observation
+    return {key: np.concatenate(own) for key, own in parts.items()}
+
+
+def _flat(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
+    if isinstance(value, Mapping | tuple):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _flat(f"{name}/{key}", part)
+    else:
+        yield name, np.asarray(value)
+
+
+def _column(arrays: Arrays, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    if (array := arrays.get(name.lower())) is None:
+        raise InputError(f"it has no array {name}. It has: {', '.join(arrays) or 'none'}.")
+    sizes = [[size for size in own if size != 1] for own in (array.shape[1:], shape)]
+    if array.dtype.kind not in "biuf" or not array.ndim or sizes[0] != sizes[1]:
+        raise InputError(
+            f"{name} is {array.dtype} of shape {array.shape}, and the env needs numbers of shape "
+            f"({', '.join(map(str, ('rows', *shape)))}). Check --env."
+        )
+    array = array.reshape(len(array), *shape)
+    _require_all(np.isfinite(array), name, "is NaN or infinite")
+    return array
+
+
+def _require_all(is_fine: np.ndarray, name: str, fault: str) -> None:
+    if not is_fine.all():
+        raise InputError(f"row {np.argwhere(~is_fine)[0, 0]} of {name} {fault}.")
+
+
+def _checked(arrays: Arrays, spaces: Spaces) -> TensorDict:
+    columns, choices, values = {}, [], []
+    for leaf in spaces.leaves:
+        column = _column(arrays, name := array_name("observations", leaf.path), leaf.shape)
+        columns[leaf.key] = column.astype(leaf.dtype, copy=False)
+        low, high = spaces.discrete_ranges.get(leaf.key, (0, 255))
+        if leaf.kind != "vector":
+            is_within = (column == columns[leaf.key]) & (column >= low) & (column <= high)
+            _require_all(is_within, name, f"is outside its space, {leaf.space}")
+    for path, space in spaces.action_parts:
+        column = _column(arrays, name := array_name("actions", path), space.shape)
+        if isinstance(space, Box):  # a log may hold what a policy asked for, before the env clipped it
+            values.append(column.clip(space.low, space.high).reshape(len(column), math.prod(space.shape)))
+        else:
+            indices = (column - getattr(space, "start", 0)).reshape(len(column), math.prod(space.shape))
+            is_legal = (indices == indices.round()) & (indices >= 0) & (indices < choice_counts(space))
+            _require_all(is_legal, name, f"is not an action of {space}")
+            choices.append(indices)
+    counts = sorted({len(column) for column in [*columns.values(), *choices, *values]})
+    if len(counts) > 1 or not counts[0]:
+        raise InputError(
+            f"its arrays have {' and '.join(map(str, counts))} rows. Give each one row for each step, "
+            "with no final observations."
+        )
+    columns["action"] = np.concatenate([*choices, *values], 1).astype(spaces.action_dtype)
+    if spaces.masked:
+        masks = np.ones((counts[0], sum(spaces.choices)))
+        for name in {MASK, f"observations/{MASK}"} & arrays.keys():
+            if len(masks := _column(arrays, name, masks.shape[1:])) != counts[0]:
+                raise InputError(f"{name} has {len(masks)} rows, and the actions have {counts[0]}.")
+        columns[MASK] = masks.astype(bool)
+        places = columns["action"][:, : len(spaces.choices)].astype(int) + np.cumsum(
+            [0, *spaces.choices[:-1]]
+        )
+        _require_all(np.take_along_axis(columns[MASK], places, 1), "actions", "is one that its mask forbids")
+    return TensorDict({key: torch.from_numpy(column) for key, column in columns.items()}, counts)

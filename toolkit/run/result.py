@@ -1,0 +1,63 @@
+"""What a recipe's `train` returns."""
+
+import base64
+import functools
+import html
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from toolkit.config.base import BaseConfig
+from toolkit.models import Policy
+from toolkit.run.stored import in_evaluation, load_policy
+
+_USUAL = ("episodes", "returns", "return_mean", "return_std", "length_mean")
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a run ended: `finished` at its budget, `solved` at its `stop_at`, or `stopped` early.
+
+    It may be given wherever a run folder may. A notebook shows it with its curves.
+    """
+
+    path: Path
+    status: str
+    frames: int
+    wall_s: float
+    evaluation: dict[str, Any]
+
+    @functools.cached_property
+    def policy(self) -> Policy:
+        """The trained policy, on the CPU."""
+        return load_policy(self)  # type: ignore[arg-type]
+
+    def __str__(self) -> str:
+        score = "{return_mean:.1f} ± {return_std:.1f} over {episodes} episodes".format(**self.evaluation)
+        own = [f"{k} {v:.4g}" for k, v in self.evaluation.items() if k not in _USUAL and "/" not in k]
+        ending = f"{self.status.capitalize()} at {self.frames:,} frames in {self.wall_s:.0f} s"
+        return "\n".join(
+            [ending, f"Score: {score}", *[f"Figures: {', '.join(own)}"] * bool(own), f"Run: {self.path}"]
+        )
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def _repr_html_(self) -> str:
+        text, curves = f"<pre>{html.escape(str(self))}</pre>", self.path / "curves.png"
+        if not curves.is_file():
+            return text
+        picture = base64.b64encode(curves.read_bytes()).decode()
+        return (
+            f'{text}<img alt="Learning curves" style="max-width: 100%" src="data:image/png;base64,{picture}">'
+        )
+
+    def _remember(self, config: BaseConfig, code: Mapping[str, Any]) -> None:
+        """The caller's own objects, so that it need not give them again."""
+        settings = in_evaluation(vars(config))
+        given = {name: settings[name] for name in ("env", "env_kwargs", "reset_kwargs", "wrappers")}
+        vars(self)["_given"] = given | {name: own for name, own in code.items() if callable(own)}

@@ -1,0 +1,38 @@
+"""When a run ends, and as what."""
+
+import time
+
+from toolkit.config.base import BaseConfig
+from toolkit.errors import notice
+from toolkit.run.state import RunState
+
+
+class Stopping:
+    def __init__(self, config: BaseConfig) -> None:
+        self._config, self.goal, self.is_asked = config, config.stop_at, False
+        self._began = time.monotonic()
+        self._last_look: float | None = None
+
+    def watch_the_clock(self) -> None:
+        """Call after each batch. It stops if one more like the last would pass the time limit."""
+        now, limit = time.monotonic(), self._config.time_limit
+        batch, self._last_look = now - (self._last_look or now), now
+        if limit is not None and not self.is_asked and now + batch - self._began >= limit:
+            notice(f"The time limit of {limit:g} s has come. The run can be resumed.")
+            self.is_asked = True
+
+    def status(self, state: RunState) -> str | None:
+        """None while the run goes on."""
+        if self._is_solved(state):
+            return "solved"
+        if state.counters.frames >= self._config.frames:
+            return "finished"
+        return "stopped" if self.is_asked else None
+
+    def _is_solved(self, state: RunState) -> bool:
+        rule, metrics = self._config.stop_on, state.metrics
+        returns = {"recent": metrics.recent_return, "running": metrics.running_return}
+        reached = returns.get(rule, state.counters.eval_return)
+        if self.goal is None or reached is None:
+            return False
+        return reached > self.goal if rule == "running" else reached >= self.goal
