@@ -2,7 +2,6 @@ site_name: actor-critic-toolkit
 site_dir: build/site
 use_directory_urls: false
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections]
 validation:
@@ -20,17 +19,19 @@ nav:
       - tutorials/seeds-and-comparison.md
       - tutorials/preemption.md
       - tutorials/deployment.md
-      - tutorials/from-sb3-or-cleanrl.md
+      - tutorials/inventory.md
+      - tutorials/from-sb3.md
       - tutorials/from-torchrl.md
       - tutorials/recorded-data.md
       - tutorials/navigation.md
-  - Recipes: [ppo.md, inference-server.md, sac.md, threaded-ac.md, reinforce.md, a2c.md, a3c.md]
+  - Recipes: [recipes.md, ppo.md, inference-server.md, sac.md, td3.md, dqn.md, replay.md, bc.md, threaded-ac.md, reinforce.md, a2c.md, a3c.md]
   - Manual:
       - reference.md
       - settings.md
       - environments.md
       - networks.md
       - agents.md
+      - steering.md
       - experiments.md
       - scaling.md
       - failures.md

@@ -88,7 +88,17 @@ def deployment(printed):
     assert b"ftyp" in Path("pendulum.mp4").read_bytes()[:12]
 
 
-def from_sb3_or_cleanrl(printed):
+def inventory(printed):
+    assert "sum: costs.holding, costs.shortage, costs.delivery, stockout" in printed[1]
+    assert "Figures: costs.delivery" in printed[2]
+    rule, policy = map(int, re.findall(r"\d+", printed[3]))
+    assert policy < 0.95 * rule
+    short, full = map(int, re.findall(r"\d+", printed[4])[:2])
+    assert short > full == 0
+    assert "probabilities" in printed[5]
+
+
+def from_sb3(printed):
     assert float(printed[0].split()[1]) > 60
     assert {last_checkpoint(run)["config"]["steps"] for run in Path("runs").iterdir()} == {2048, 128}
 
@@ -114,7 +124,7 @@ def navigation(printed):
 
 def at_a_small_budget(code, page):
     """Enough to learn something. The pages that are named run as they are."""
-    if page not in ("from-torchrl", "recorded-data"):
+    if page not in ("from-torchrl", "inventory", "recorded-data"):
         budget = {"seeds-and-comparison": "600", "new-algorithm": "600", "navigation": "100k"}.get(
             page, "12000"
         )

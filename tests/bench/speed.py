@@ -5,8 +5,9 @@ import tempfile
 
 from tests.bench.measure import print_row, run_parts, run_python, spread
 from tests.bench.race import HEADER, race, timed, times
+from tests.bench.replay import replay_memory
 from tests.bench.to_score import lag, to_score
-from tests.bench.workloads import A2C, CARTPOLE, LANDER, LSTM, PONG, WALKER, Workload
+from tests.bench.workloads import A2C, CARTPOLE, LANDER, LSTM, NARROW_SAC, PONG, WALKER, WIDE_SAC, Workload
 from toolkit.config.files import presets_of
 
 SB3 = ("sb3", [{"threads": 1}, {"threads": 2}, {"vector": "subproc"}])
@@ -60,9 +61,32 @@ def other_algorithms(rounds):
     print_row(*HEADER, header=True)
     race(A2C, {"SB3": SB3, "toolkit": ("ours", [INLINE, ASYNC[0]])}, rounds)
     race(LSTM, {"sb3-contrib": SB3, "toolkit": ("ours", [INLINE, ASYNC[0]])}, rounds)
+
+
+def pixels(rounds):
+    print_row(*HEADER, header=True)
     ours = [INLINE | {"ranks": 2, "compile": "off"}]
     peer = [{"threads": 2}, {"threads": 2, "vector": "subproc"}]
     race(PONG, {"SB3": ("sb3", peer), "toolkit": ("ours", ours)}, rounds)
+
+
+def off_policy(rounds):
+    print_row(*HEADER, header=True)
+    ours, results = [INLINE, ASYNC[0]], {}
+    for work in (NARROW_SAC, WIDE_SAC):
+        entrants = {
+            "SB3": ("sb3", SB3[1][:2]),
+            "SBX": ("sb3", [{"library": "sbx"}]),
+            "toolkit": ("ours", ours),
+        }
+        if work is WIDE_SAC:
+            entrants["toolkit, float32"] = ("ours", [options | {"precision": "float32"} for options in ours])
+        results[work] = race(work, entrants, rounds)
+    print()
+    print_row("Workload", "Side", "Times SBX", header=True)
+    for work, result in results.items():
+        for side in list(result)[2:]:
+            print_row(work.name, side, times(result[side], result["SBX"]))
 
 
 def throughput(rounds):
@@ -109,5 +133,16 @@ def more_envs(rounds):
 
 if __name__ == "__main__":
     # Whole processes come first, while no other holds libraries that they could share.
-    parts = (to_score, lag, memory, steady, other_algorithms, throughput, more_envs)
+    parts = (
+        to_score,
+        lag,
+        memory,
+        steady,
+        other_algorithms,
+        pixels,
+        off_policy,
+        replay_memory,
+        throughput,
+        more_envs,
+    )
     run_parts(__doc__, {part.__name__.replace("_", "-"): part for part in parts})

@@ -45,6 +45,7 @@ def our_settings(task):
         updates = round(own.replay_ratio * own.envs * own.steps / own.minibatch)
         both |= {"train_freq": own.steps, "gradient_steps": updates, "learning_starts": own.warm_up}
         return both | {
+            "ent_coef": f"auto_{own.temperature}",
             "tau": own.tau,
             "buffer_size": own.replay_size,
             "policy_kwargs": {"net_arch": own.hidden},

@@ -87,8 +87,12 @@ def vec_env(make, kind="DummyVecEnv", **options):
 @pytest.mark.slow
 @pytest.mark.parametrize("env", [lambda: Counter(end="truncated"), Counter, Shop])
 def test_sb3s_vec_env_gives_the_batch_that_single_envs_give(env):
+    def copying():  # SB3 keeps no copy of a final observation
+        return gymnasium.wrappers.TransformObservation(env(), lambda shown: shown.copy(), None)
+
     [ours], [theirs] = (
-        collect(small_config(env=own, info_sum=["costs"] * (env is Shop)))[1] for own in (env, vec_env(env))
+        collect(small_config(env=own, info_sum=["costs"] * (env is Shop)))[1]
+        for own in (env, vec_env(copying))
     )
     assert (ours.batch == theirs.batch).all()
     assert ours.episodes == theirs.episodes

@@ -17,7 +17,7 @@ VECTOR, NESTED = Box(-1, 1, (3,)), Dict(a=Box(-1, 1, (2,)), b=Tuple([Discrete(4)
 def policy_for(observations=VECTOR, actions=None, **settings):
     torch.manual_seed(0)
     model = ActorCritic.from_config(
-        Spaces(observations, actions or Discrete(3, start=1)), small_config(**settings)
+        Spaces(observations, actions or Discrete(3, start=1)), small_config(sequence=4, **settings)
     )
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter)

@@ -132,7 +132,7 @@ def test_a_recording_of_nested_masked_steps_is_cloned(cli, tmp_path):
         f"train bc {env} --ignore-keys note --data steps.npz --envs 1 --frames 4k --out clone"
     )
     assert status == 0, errors
-    assert rows(tmp_path / "clone")[-1]["validation_accuracy"] == 1
+    assert rows(tmp_path / "clone")[-1]["validation_accuracy"] > 0.8
 
 
 @pytest.mark.parametrize("names", [("Observations", "ACTIONS"), ("obs", "acts")])

@@ -69,7 +69,8 @@ def test_check_lists_what_is_logged_and_what_is_not():
 def test_curves_and_compare_show_them(tmp_path, cli):
     for price in (1, 2):
         train(tmp_path / "runs" / str(price), env_kwargs={"price": price})
-    assert list(curves._own_panels(logged := rows(tmp_path / "runs/1"))) == [
+    logged = rows(tmp_path / "runs/1")
+    assert list(curves._own_panels(logged)) == [
         "costs.holding",
         "costs.fixed",
         "price",

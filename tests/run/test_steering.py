@@ -30,7 +30,7 @@ def dearer(run):
     [
         ({}, 18, "solved"),  # the returns are 3, 6, 9, ...
         ({"log_every": 12}, 24, "solved"),  # the progress line shows 4.5, and then 10.5
-        ({"stop_on": "running"}, 60, "solved"),  # 8.9 after nine batches
+        ({"stop_on": "running", "frames": 90}, 66, "solved"),  # 8.9 after ten batches
         ({"stop_on": "eval", "eval_every": 30, "eval_env_kwargs": {"price": 3}}, 30, "solved"),
         ({"stop_on": "eval", "eval_every": 30}, 60, "finished"),
     ],
@@ -127,18 +127,36 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("recipe", "settings"), CASES, ids=[f"case{index}" for index in range(len(CASES))])
+@pytest.mark.parametrize(("recipe", "settings"), CASES, ids=map(str, range(len(CASES))))
 def test_set_env_reaches_every_training_env_and_survives_a_resume(tmp_path, recipe, settings):
     module = importlib.import_module(f"toolkit.recipes.{recipe}")
     options = {"env": Shop, "preset": "none", "envs": 2, "steps": 6, "frames": 120, "hidden": (4,)}
     options |= {"eval_episodes": 1, "log_every": 0, "device": "cpu", "out": tmp_path} | settings
-    result = module.train(
-        module.Config(**options), each_batch=lambda run: run.epochs < 1000 and run.set_env(price=5)
-    )
+    result = module.train(module.Config(**options), each_batch=lambda run: run.set_env(price=5))
     before = len(rows(tmp_path))
     module.train(module.Config(**options | {"frames": result.frames + 12, "resume": True}))
     returns = [row["episode_return"] for row in rows(tmp_path)]
     assert (returns[0], set(returns[before - 1 :]), result.evaluation["return_mean"]) == (3, {15}, 3)
+
+
+def test_set_env_goes_to_the_users_own_attribute_and_not_to_one_inside_or_around_it(tmp_path):
+    class Store(Shop):
+        def __init__(self):
+            super().__init__()
+            self.env, self.total = Shop(), 0
+
+        def step(self, action):
+            shown, reward, *rest = super().step(action)
+            return shown, reward + self.total, *rest
+
+    train(
+        tmp_path,
+        lambda run: run.set_env(price=2, total=10),
+        env=Store,
+        wrappers=["OrderEnforcing"],
+        frames=12,
+    )
+    assert rows(tmp_path)[-1]["episode_return"] == 36
 
 
 def test_set_env_reaches_an_env_on_the_device(tmp_path):
@@ -157,7 +175,8 @@ def test_set_env_refuses_a_typo_or_what_cannot_be_saved_and_the_run_is_kept(tmp_
 
 
 def test_the_evaluation_has_its_own_env_and_arguments_on_top(cli, tmp_path):
-    flags = "--env tests.tiny_envs:Counter --env-kwargs length=2 end=truncated --collector inline --envs 2 --steps 4"
+    flags = "--env tests.tiny_envs:Counter --env-kwargs length=2 end=truncated"
+    flags += " --collector inline --envs 2 --steps 4"
     assert cli(f"train ppo {flags} --frames 8 --eval-env-kwargs length=5 --out a")[0] == 0
     assert [rows(tmp_path / "a")[-1][name] for name in ("episode_return", "eval_return")] == [2, 5]
     for more, score in (("", 5), ("--env-kwargs length=7", 7)):

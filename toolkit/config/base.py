@@ -146,6 +146,7 @@ def asked_ranks(config: BaseConfig) -> int | None:
 def without_effect(config: BaseConfig, run: Any, stored: Mapping[str, Any] | None) -> Iterator[str]:
     """A sentence for each setting that the user changed in vain. `stored` are those of a resumed run."""
     beneath = from_stored(dict(stored or presets_of(config.presets or config.recipe).get(config.preset, {})))
+    beneath |= {} if stored else _cloned_network(type(config), config.init_from)
     for name, declared in settings_of(type(config)).items():
         is_given = to_stored(getattr(config, name)) != to_stored(beneath.get(name, declared.default))
         if is_given and declared.ignored and (reason := declared.ignored(config, run)):

@@ -177,6 +177,7 @@ class TrainingSettings(Group):
         "recent",
         "The return that --stop-at reads: the one on the progress line, a slow average, or evaluation's.",
         changeable=True,
+        role="handling",
         before="running",
         ignored=_never_stops,
     )

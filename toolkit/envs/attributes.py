@@ -1,6 +1,7 @@
 """Setting an attribute of a user's env, through whatever is around it."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -22,10 +23,14 @@ def set_attributes(env: Any, values: Mapping[str, Any]) -> None:
 
 
 def owners(env: Any, name: str) -> list[Any]:
-    """The innermost objects that have it. Wrappers may pass on reading, and none passes on writing."""
-    if isinstance(env, AsyncVectorEnv) or _has_processes(env):
+    """The outermost objects that have it themselves. Wrappers may pass on reading, but not writing."""
+    module = type(env).__module__
+    is_adapter = module.startswith("toolkit.envs.") and ".tasks." not in module
+    is_own = not is_adapter and inspect.getattr_static(env, name, owners) is not owners
+    if is_own or isinstance(env, AsyncVectorEnv) or _has_processes(env):
         return [env]
-    return [owner for inner in _inside(env) for owner in owners(inner, name)] or [env] * hasattr(env, name)
+    within = [owner for inner in _inside(env) for owner in owners(inner, name)]
+    return within or [env] * (not is_adapter and hasattr(env, name))  # a torch module keeps its buffers apart
 
 
 def names(env: Any) -> set[str]:

@@ -81,7 +81,6 @@ def _play(source: EnvSource, timeout: float, report: EnvReport) -> None:
             spent, steps = spent + time.perf_counter() - began, steps + 1
             beat()
         episodes = envs.take_episodes()
-        report.facts |= _what_is_logged(episodes, envs.last_info, source.info_sum) if episodes else {}
     report.facts["Speed"] = (
         f"{size * steps / spent:,.0f} steps a second, in {'two envs' if size > 1 else 'one env'}"
     )
@@ -90,6 +89,7 @@ def _play(source: EnvSource, timeout: float, report: EnvReport) -> None:
         report.facts["Random actions"] = (
             f"return {returns:.4g} in {lengths:.4g} steps, over {len(episodes)} episodes"
         )
+        report.facts |= _what_is_logged(episodes, envs.last_info, source.info_sum)
     elif not source.step_limit:
         report.warnings.append(f"No episode ended in {steps:,} steps. Consider --max-episode-steps.")
     if rewards == {0.0}:

@@ -21,7 +21,9 @@ KINDS = {
 def train(work, batches, compiler=True, **changes):
     settings = {"preset": "none", "env": work.env, "envs": work.envs, "steps": work.steps}
     recipe = {"a2c": a2c, "sac": sac}.get(work.kind, ppo)
-    settings |= {} if recipe is sac else {"normalize": False}
+    settings |= {"normalize": False}
+    if recipe is sac:
+        settings |= {"hidden": [work.width] * 2, "minibatch": work.minibatch, "replay_ratio": work.minibatch}
     settings |= {"minibatch": work.minibatch, "epochs": work.epochs} if recipe is ppo else {}
     settings |= {
         "device": "cpu",

@@ -78,8 +78,9 @@ def train(work, batches, vector="dummy", threads=1, library="sb3", device="cpu")
     if work.kind == "a2c":
         algorithm, settings = stable_baselines3.A2C, {"n_steps": work.steps}
     elif work.kind == "sac":
-        algorithm = stable_baselines3.SAC
+        algorithm = __import__("sbx" if library == "sbx" else "stable_baselines3").SAC
         settings = {"train_freq": work.steps, "gradient_steps": work.steps, "learning_starts": 0}
+        settings |= {"batch_size": work.minibatch, "policy_kwargs": {"net_arch": [work.width] * 2}}
     elif work.kind == "rooms":
         policy, settings["policy_kwargs"] = "MultiInputPolicy", {"net_arch": [512, 512]}
     elif work.kind == "lstm":

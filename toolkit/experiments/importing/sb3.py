@@ -76,7 +76,9 @@ def from_sb3(file: Path, statistics: Path | None, env_settings: Mapping[str, Any
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, FloatingPointError) as error:
         raise InputError(f"{file} has parts that do not fit each other: {error!r}.") from None
-    if archive.data.get("_last_original_obs") not in (None, archive.data.get("_last_obs")) and not statistics:
+    # Off-policy models keep that entry with or without VecNormalize.
+    has_kept_raw = model.family in ("ppo", "a2c") and archive.data.get("_last_original_obs") is not None
+    if has_kept_raw and not statistics:
         notice(
             "warning: this model was trained with VecNormalize. Without its --statistics it may act wrongly."
         )
