@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 
 import toolkit
 from tests.helpers import collect, last_checkpoint, make_model, rows, small_config
-from tests.recipes.test_sac import Thermostat
+from tests.recipes.test_off_policy import Thermostat
 from tests.tiny_envs import Counter, Match
 from toolkit import InputError
 from toolkit.recipes import a2c, ppo, reinforce
@@ -106,7 +106,7 @@ def test_an_image_is_scaled_by_its_bounds():
 
 @pytest.mark.parametrize(
     ("env", "name"),
-    [("tests.recipes.test_sac:Thermostat", "scale_actions"), (f"{__name__}:Grid", "scale_images")],
+    [("tests.recipes.test_off_policy:Thermostat", "scale_actions"), (f"{__name__}:Grid", "scale_images")],
 )
 def test_a_run_from_before_a_scaling_rule_keeps_its_own(cli, tmp_path, env, name):
     ppo.train(small_config(env=env, out=tmp_path / "kept", **{name: False}))

@@ -31,7 +31,7 @@ def vector(mode):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"collector": "async"}, *({"env": vector(mode)} for mode in AutoresetMode)], ids=str
+    "settings", [{}, {"collector": "async"}, *({"env": vector(mode)} for mode in AutoresetMode)]
 )
 def test_nested_keys_are_logged_and_the_named_ones_summed(tmp_path, settings):
     result = train(tmp_path, info_sum=SUMMED, **settings)
