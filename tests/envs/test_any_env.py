@@ -119,7 +119,7 @@ def test_only_the_critic_sees_its_keys(core):
     keys = {"ignore_keys": ["note", "image"], "critic_keys": ["secret"]}
     source, model = make_model(small_config(env=Everything, core=core, sequence=4, **keys))
     seen = source.make().reset(seed=0)[0]
-    inputs = Policy(model)._batch_of_one(seen, source.spaces.leaves) | {
+    inputs = Policy(model)._inputs(seen, None, source.spaces.leaves) | {
         "core_state": np.zeros((1, 64), np.float32)
     }
     tensors = {key: torch.tensor(array) for key, array in inputs.items()}

@@ -9,7 +9,7 @@ import toolkit
 from tests.helpers import make_model
 from toolkit import InputError
 from toolkit.envs import EnvSource, generate_scenes
-from toolkit.envs.tasks.rooms import view_features
+from toolkit.envs.tasks.navigation.features import random_features
 from toolkit.recipes import a3c
 
 NAVIGATION = "toolkit/Navigation-v0"
@@ -90,7 +90,7 @@ def test_generated_rooms_are_whole_and_their_features_come_from_the_views_alone(
         assert 100 <= len(scene.graph) < 4 * 36
         with h5py.File(scene.path) as file:
             views = file["observation"][:]
-        np.testing.assert_allclose(view_features(views, 128), scene.features, atol=1e-5)
+        np.testing.assert_allclose(random_features(views, 128), scene.features, atol=1e-5)
         # A block looks the same from each side, and then the features must not tell the places apart.
         assert len(np.unique(scene.features, axis=0)) == len(np.unique(views, axis=0)) > 0.9 * len(views)
         nearest = np.where(scene.graph[..., None] < 0, 999, scene.distance[scene.graph]).min(1)

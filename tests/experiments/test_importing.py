@@ -76,5 +76,8 @@ def test_an_unknown_layout_lists_what_was_found_and_what_is_supported(cli, tmp_p
     torch.save(nn.Linear(2, 3).state_dict(), tmp_path / "other.pt")
     status, _, errors = cli("import other.pt --out run")
     assert status == 2
-    assert "It holds weight [3, 2], bias [3]. Supported: walker.pt (logstd [1]" in errors
+    assert (
+        "It holds weight [3, 2], bias [3]. Supported: a Stable-Baselines3 .zip; walker.pt (logstd [1]"
+        in errors
+    )
     assert not (tmp_path / "run").exists()

@@ -11,7 +11,16 @@ import torch
 
 import toolkit
 from tests.experiments.conftest import QUICK, RECIPES
-from tests.helpers import SMALL, contents, is_gone, last_checkpoint, small_config, summary, wait_until
+from tests.helpers import (
+    SMALL,
+    contents,
+    is_gone,
+    last_checkpoint,
+    random_decisions,
+    small_config,
+    summary,
+    wait_until,
+)
 from tests.tiny_envs import Counter, Faulty
 from toolkit.experiments.sweeping import pool
 from toolkit.recipes import a3c, ppo
@@ -113,6 +122,8 @@ def test_every_recipe_sweeps_with_its_own_processes(tmp_path, recipe):
     settings = (
         QUICK | RECIPES[recipe] | {"ppo": {"collector": "async"}, "reinforce": {"ranks": 2}}.get(recipe, {})
     )
+    if recipe == "bc":
+        settings["data"] = random_decisions(RECIPES[recipe], tmp_path.with_suffix(".npz"))
     [run] = toolkit.sweep(recipe, out=tmp_path, seeds=[4], **settings).runs
     assert (run["status"], summary(tmp_path / "seed-4")["recipe"]) == ("finished", recipe), run["error"]
 

@@ -251,7 +251,7 @@ def test_several_optimisers_resume_to_the_bit(mode):
 def test_two_backward_passes_in_one_step_are_both_averaged():
     def run(ranks):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(paths, "compile_graph", lambda graph, example: graph)
+            patch.setattr(paths, "compile_graph", lambda graph, *_: graph)
             update, networks = two_networks("on", ranks=ranks)
             for _ in range(3):
                 update(

@@ -204,7 +204,12 @@ def test_what_a_collector_threads_env_prints_is_no_result(tmp_path, capsys):
 @slow
 def test_standard_output_holds_the_result_alone(tmp_path):
     trained = command(f"train {AWKWARD} --frames 64 --env-kwargs does=print at=reset --out", tmp_path)
-    assert [line.split()[0] for line in trained.stdout.splitlines()] == ["Finished", "Score:", "Run:"]
+    assert [line.split()[0] for line in trained.stdout.splitlines()] == [
+        "Finished",
+        "Score:",
+        "Figures:",
+        "Run:",
+    ]
     scored = command("eval", tmp_path, "--json", "--trust-code")
     assert json.loads(scored.stdout)["return_mean"] == 3
     assert "from C" in scored.stderr

@@ -1,6 +1,7 @@
 """`toolkit import` and `toolkit scenes`."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 
 import toolkit
 from toolkit.cli.arguments import checked_flags, parse_command
@@ -25,14 +26,31 @@ def import_command(arguments: Sequence[str]) -> None:
 def scenes_command(arguments: Sequence[str]) -> None:
     settings = [
         Setting("out", str, None, "The folder to write to."),
-        Setting("count", int, 2, "How many rooms.", least=1, most=1_000),
-        Setting("size", int, 6, "Cells along a wall. Each free cell is four states.", least=2, most=20),
-        Setting("features", int, 128, "Width of a view's features.", least=1, most=65_536),
-        Setting("seed", int, 0, "Seeds the rooms.", least=0),
+        Setting(
+            "plans", str | None, None, "A folder of floor plans: .npy or .csv lists of (x, z) to stand at."
+        ),
+        Setting(
+            "views", str | None, None, "A folder of pictures, with a poses.csv of file, x, z and heading."
+        ),
+        Setting("cell", float | None, None, "The spacing of those. By default it is worked out.", above=0),
+        Setting("count", int, 2, "How many rooms to generate.", least=1, most=1_000),
+        Setting("size", int, 6, "Cells along their walls. Each free cell is four states.", least=2, most=20),
+        Setting("features", str, "128", "resnet50, or the width of a fixed random layer over a view."),
+        Setting("seed", int, 0, "Seeds the rooms, and the colours of a plan's walls.", least=0),
     ]
     given = checked_flags(settings, arguments, "toolkit scenes")
+    given = {name: value for name, value in given.items() if value is not None}
     if "out" not in given:
         raise InputError("Name the folder to write to with --out.")
-    from toolkit.envs import generate_scenes
+    from toolkit import envs
 
-    print(*generate_scenes(**given), sep="\n")
+    makers: dict[str, Callable[..., list]] = {
+        "plans": envs.scenes_from_plans,
+        "views": envs.scenes_from_views,
+    }
+    source = next((name for name in makers if name in given), "")
+    make = makers.get(source, envs.generate_scenes)
+    for name in (name for name in given if name not in inspect.signature(make).parameters):
+        reason = f"does not go with --{source}" if source else "is for --plans or --views"
+        raise InputError(f"--{name} {reason}. Leave it out.")
+    print(*make(**given), sep="\n")

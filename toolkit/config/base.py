@@ -43,9 +43,13 @@ class _Resolving(type):
         )
 
     @property
-    def __doc__(cls) -> str:  # type: ignore[override]
+    def __doc__(cls) -> str:
         own = inspect.cleandoc(vars(cls).get("__doc__") or "A recipe's settings. A preset may change them.")
         return "\n".join([own, "", *(f"{s.name} = {s.default!r}: {s.help}" for s in _settings(cls))])
+
+    @__doc__.setter
+    def __doc__(cls, text: str | None) -> None:  # cloudpickle sets it, for a class from a script or notebook
+        vars(type)["__doc__"].__set__(cls, text)
 
     def __call__(cls, **given: Any) -> Any:
         given = check_all(cls, given)

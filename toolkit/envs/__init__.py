@@ -3,7 +3,15 @@
 from toolkit.envs import tasks  # noqa: F401
 from toolkit.envs.plain import PlainEnv
 from toolkit.envs.source import EnvSource
-from toolkit.envs.tasks.rooms import generate_scenes
+from toolkit.envs.tasks.navigation import PicturePolicy, generate_scenes, scenes_from_plans, scenes_from_views
 from toolkit.envs.torchrl_env import BatchedEnv
 
-__all__ = ["BatchedEnv", "EnvSource", "PlainEnv", "generate_scenes"]
+__all__ = [
+    "BatchedEnv",
+    "EnvSource",
+    "PicturePolicy",
+    "PlainEnv",
+    "generate_scenes",
+    "scenes_from_plans",
+    "scenes_from_views",
+]

@@ -24,11 +24,9 @@ class Columns:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.names, self._cells, self._lines = (_parquet if path.suffix.lower() == ".parquet" else _csv)(path)
-        if not len(self._lines):
-            raise InputError(
-                f"{path} has no rows of numbers. Save it as a table with one row for each moment."
-            )
+        self.names, self._cells, self.lines = (_parquet if path.suffix.lower() == ".parquet" else _csv)(path)
+        if not len(self.lines):
+            raise InputError(f"{path} has no rows of numbers. Save it as a table with a header above them.")
         if twice := [name for name, count in Counter(map(_folded, self.names)).items() if name and count > 1]:
             raise InputError(f"{path} has two columns named {twice[0]!r}. Rename one.")
         pairs = zip(self.names, self._cells, strict=True)
@@ -40,6 +38,9 @@ class Columns:
             hint = suggest(_folded(name), known)
             raise InputError(f"{self._path} has no column {name!r}.{hint} It has: {', '.join(self.names)}.")
         return known[_folded(name)]
+
+    def text(self, name: str) -> list[str]:
+        return list(map(str, self._cells[self.names.index(name)]))
 
     def table(self, names: Sequence[str]) -> np.ndarray:
         chosen = {name: self._cells[self.names.index(name)] for name in names}
@@ -54,7 +55,7 @@ class Columns:
         # 1,5 has a decimal comma. If every comma is as in 1,500, it may just as well part thousands.
         is_decimal = any(not _THOUSANDS.fullmatch(cell) for cell in with_commas)
         values = np.empty(len(cells))
-        for row, cell in enumerate(cells):
+        for row, cell in enumerate(own.removesuffix("\N{DEGREE SIGN}") for own in cells):
             try:
                 if is_decimal and "." in cell:
                     raise ValueError
@@ -62,7 +63,7 @@ class Columns:
             except ValueError:
                 cause = "is empty" if not cell else f"holds {cell!r}"
                 raise InputError(
-                    f"{self._path}, line {self._lines[row]}: the column {name!r} {cause}. Write a plain "
+                    f"{self._path}, line {self.lines[row]}: the column {name!r} {cause}. Write a plain "
                     "number, with one kind of decimal mark and no thousands separator, or leave it out."
                 ) from None
         return values
@@ -131,9 +132,7 @@ def _csv(path: Path) -> tuple[list[str], list, Sequence[int]]:
     names, body = (rows[top][1], rows[top + 1 :]) if first < len(rows) else ([], [])
     for line, row in body:
         if _SUMMARY.fullmatch(row[0]):
-            raise InputError(
-                f"{path}, line {line}: {row[0]!r} sums up other rows, and is no moment. Remove it."
-            )
+            raise InputError(f"{path}, line {line}: {row[0]!r} sums up other rows. Remove it.")
         if any(row[len(names) :]):
             raise InputError(
                 f"{path}, line {line}: there are {len(row)} cells under a header of {len(names)}."

@@ -44,6 +44,12 @@ class Scene:
             raise InputError(f"{self.path}: target {target} is unreachable from every other state.")
         return starts
 
+    @property
+    def cell(self) -> float:
+        """The spacing of its places."""
+        gaps = np.diff(np.sort(self.location, 0), axis=0)
+        return float(min(gaps[gaps > 1e-3], default=0.5))
+
     def view(self, state: int) -> np.ndarray:
         with open_hdf5(self.path) as file:
             return np.asarray(file["observation"][state], np.uint8)
@@ -68,9 +74,8 @@ def load_scene(path: Path) -> Scene:
 def _load_scene(path: Path, modified: int) -> Scene:
     with open_hdf5(path) as file:
         _check_shapes(path, file)
-        graph, distance = (
-            np.asarray(file[name]).astype(np.int64) for name in ("graph", "shortest_path_distance")
-        )
+        graph = np.asarray(file["graph"]).astype(np.int64)
+        distance = np.asarray(file["shortest_path_distance"]).astype(np.int32, copy=False)
         if graph.min() < -1 or graph.max() >= len(graph):
             raise InputError(f"{path}: graph names states outside -1 to {len(graph) - 1}.")
         features = _mapped_features(path, modified, file["resnet_feature"])

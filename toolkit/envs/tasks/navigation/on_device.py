@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrl.data import Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from toolkit.envs.tasks.scenes import COLLISION_REWARD, GOAL_REWARD, HISTORY, STEP_REWARD, Scene
+from toolkit.envs.tasks.navigation.scenes import COLLISION_REWARD, GOAL_REWARD, HISTORY, STEP_REWARD, Scene
 
 _INFO = ("success", "spl", "path_length", "collisions", "shortest_path")
 

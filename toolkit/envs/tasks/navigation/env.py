@@ -12,10 +12,17 @@ import gymnasium
 import numpy as np
 
 from toolkit.config.files import user_path
-from toolkit.envs.tasks.navigation_on_device import NavigationOnDevice
-from toolkit.envs.tasks.paths_picture import draw_paths, draw_progress
-from toolkit.envs.tasks.rooms import default_scenes
-from toolkit.envs.tasks.scenes import COLLISION_REWARD, GOAL_REWARD, HISTORY, STEP_REWARD, Scene, load_scene
+from toolkit.envs.tasks.navigation.drawing import draw_paths, draw_progress
+from toolkit.envs.tasks.navigation.on_device import NavigationOnDevice
+from toolkit.envs.tasks.navigation.rooms import default_scenes
+from toolkit.envs.tasks.navigation.scenes import (
+    COLLISION_REWARD,
+    GOAL_REWARD,
+    HISTORY,
+    STEP_REWARD,
+    Scene,
+    load_scene,
+)
 from toolkit.errors import InputError, suggest
 
 _TARGETS = re.compile(r"([^:,;]+?)\s*:\s*(-?\d+(?:,\s*-?\d+)*)[,;]?")

@@ -6,9 +6,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from toolkit.envs.tasks.scenes import Scene
+from toolkit.envs.tasks.navigation.scenes import Scene
 
-_CELL, _MOST_PATHS = 0.5, 6
+_MOST_PATHS = 6
 
 
 def draw_paths(panels: Sequence[tuple[Scene, int, list[list[int]]]], file: IO[bytes]) -> None:
@@ -23,7 +23,7 @@ def draw_paths(panels: Sequence[tuple[Scene, int, list[list[int]]]], file: IO[by
         axes = figure.add_subplot(rows, columns, position)
         _draw_floor(axes, scene, target)
         axes.set_title(f"{scene.path.stem}:{target}", parse_math=False, fontsize=10)
-        for shift, path in zip(np.linspace(-0.12, 0.12, _MOST_PATHS), paths, strict=False):
+        for shift, path in zip(np.linspace(-0.24, 0.24, _MOST_PATHS) * scene.cell, paths, strict=False):
             points = scene.location[path] + shift  # apart, so that shared stretches show
             axes.plot(
                 *points.T, "o-" if path[-1] == target else "o--", markevery=[0], linewidth=1.4, markersize=5
@@ -47,7 +47,9 @@ def draw_progress(scene: Scene, target: int, path: list[int]) -> np.ndarray:
     plan.plot(*scene.location[path].T, "o-", markevery=[0], markersize=5)
     for state, colour in ((target, "goldenrod"), (path[-1], "crimson")):
         turn = math.radians(scene.rotation[state])  # clockwise from +y
-        ahead = scene.location[state] + 0.7 * _CELL * np.array([math.sin(turn), math.cos(turn)])
+        ahead = scene.location[state] + max(
+            0.7 * scene.cell, 0.08 * np.ptp(scene.location, axis=0).max()
+        ) * np.array([math.sin(turn), math.cos(turn)])
         arrow = {"arrowstyle": "-|>", "color": colour, "linewidth": 2, "shrinkA": 0}
         plan.annotate("", ahead, scene.location[state], arrowprops=arrow, annotation_clip=False)
     canvas = FigureCanvasAgg(figure)
@@ -56,9 +58,10 @@ def draw_progress(scene: Scene, target: int, path: list[int]) -> np.ndarray:
 
 
 def _draw_floor(axes: Any, scene: Scene, target: int) -> None:
-    from matplotlib.patches import Rectangle
+    from matplotlib.collections import PolyCollection
 
     axes.set(aspect="equal", facecolor="0.35", xticks=[], yticks=[])
-    for x, y in np.unique(scene.location, axis=0) - _CELL / 2:
-        axes.add_patch(Rectangle((x, y), _CELL, _CELL, facecolor="white", edgecolor="0.9"))
+    corners = np.array([(-1, -1), (-1, 1), (1, 1), (1, -1)]) * scene.cell / 2
+    squares = np.unique(scene.location, axis=0)[:, None] + corners
+    axes.add_collection(PolyCollection(list(squares), facecolor="white", edgecolor="0.9", linewidth=0.5))
     axes.plot(*scene.location[target], "*", color="gold", markeredgecolor="black", markersize=16, zorder=2.5)

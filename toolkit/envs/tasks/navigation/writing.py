@@ -1,0 +1,75 @@
+"""Writing scenes in the layout that `scenes.py` reads."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
+
+from toolkit.config.files import user_path
+from toolkit.envs.tasks.navigation.features import ViewFeatures
+from toolkit.envs.tasks.navigation.grid import Grid, distances, moves
+from toolkit.envs.tasks.navigation.scenes import open_hdf5
+from toolkit.errors import InputError
+
+_LARGEST_VIEW = (400, 300)
+_AT_ONCE = 16
+
+
+def write_scenes(out: str | Path, scenes: Mapping[str, Callable[[], dict[str, np.ndarray]]]) -> list[Path]:
+    """`out/NAME.h5` for each function that makes datasets. If one fails, none is written."""
+    out = user_path(out)
+    paths = [out / f"{name}.h5" for name in scenes]
+    if taken := [path for path in paths if path.exists()]:
+        raise InputError(f"{taken[0]} exists already. Choose another --out.")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        drafts = tempfile.TemporaryDirectory(prefix=".", dir=out)
+    except OSError as error:
+        raise InputError(f"Cannot create {out}: {error.strerror}. Choose another --out.") from None
+    with drafts as folder:
+        for path, make in zip(paths, scenes.values(), strict=True):
+            with open_hdf5(Path(folder, path.name), "w") as file:
+                for name, array in make().items():
+                    chunks = (1, *array.shape[1:]) if name == "observation" else None  # read one at a time
+                    file.create_dataset(name, data=array, chunks=chunks, compression=chunks and "gzip")
+        for path in paths:
+            Path(folder, path.name).replace(path)
+    return paths
+
+
+def layout_of(grid: Grid) -> dict[str, np.ndarray]:
+    graph = moves(grid.cells)
+    return {
+        "location": np.repeat(grid.locations(), 4, axis=0),
+        "rotation": np.tile([0, 90, 180, 270], len(grid.cells)),
+        "graph": graph,
+        "shortest_path_distance": distances(graph, np.arange(len(graph))),
+    }
+
+
+def looks_of(name: str, pictures: Iterable[np.ndarray], count: int, features: ViewFeatures) -> dict:
+    """Features are of each picture as it is. For video, all are kept at the size of the first, or less."""
+    kept, rows, waiting = np.empty((0, 0, 0, 3), np.uint8), [], list[np.ndarray]()
+    for index, picture in enumerate(tqdm(pictures, name, count, leave=False, unit=" views", disable=None)):
+        image = Image.fromarray(picture)
+        if not index:
+            image.thumbnail(_LARGEST_VIEW)
+            kept = np.empty((count, image.height, image.width, 3), np.uint8)
+        kept[index] = np.asarray(image.resize((kept.shape[2], kept.shape[1])))
+        waiting.append(picture)
+        if len(waiting) == _AT_ONCE or index == count - 1:
+            rows.append(features(waiting))
+            waiting.clear()
+    return {"observation": kept, "resnet_feature": np.concatenate(rows)[:, None]}
+
+
+def by_name(sources: Sequence[Path], names: Sequence[str]) -> dict[str, Path]:
+    """Two names that differ only in case would be one file on some systems."""
+    seen: dict[str, Path] = {}
+    for name, source in zip(names, sources, strict=True):
+        if (other := seen.setdefault(name.casefold(), source)) != source:
+            raise InputError(f"{other} and {source} would both be the scene {name}. Rename one.")
+    return dict(zip(names, sources, strict=True))
