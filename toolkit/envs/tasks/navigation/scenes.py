@@ -1,4 +1,4 @@
-"""Reading navigation scenes from HDF5 dumps. docs/a3c.md gives the layout."""
+"""Reading navigation scenes from HDF5 dumps. docs/scenes.md gives the layout."""
 
 import functools
 import hashlib
