@@ -101,13 +101,13 @@ class RunState:
             try:
                 if name in states:
                     part.load_state_dict(states[name], *[fetch] * isinstance(part, Replay))
-                elif name.isidentifier() and stored["frames"]:
-                    notice(f"warning: the checkpoint has no {name}, so that starts afresh.")
             except RuntimeError as error:
                 cause = " ".join(str(error).split())[:200]
                 raise InputError(
                     f"The run's {name} does not fit this one: {cause}. Check --network."
                 ) from None
+        if missing := [name for name in parts if name not in states and name.isidentifier()]:
+            notice(f"warning: the checkpoint has no {' or '.join(missing)}, so that starts afresh.")
         torch.set_rng_state(stored["generator"])
 
     def capture(self) -> Checkpoint:
