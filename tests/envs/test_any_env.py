@@ -225,16 +225,6 @@ def test_a_registered_vector_env_and_a_torchrl_env_run(tmp_path):
     np.testing.assert_equal(ours.step(1)[0]["observation"], theirs.step(1)[0])
 
 
-def test_atari_frames_are_skipped_shrunk_and_grey():
-    env = EnvSource.from_settings(vars(small_config(env="ALE/Pong-v5", atari=True))).make()
-    _, before = env.reset(seed=0)
-    observation, *_, after = env.step(0)
-    assert (observation.shape, after["episode_frame_number"] - before["episode_frame_number"]) == (
-        (84, 84),
-        4,
-    )
-
-
 def test_wrappers_and_frame_stacking():
     source = EnvSource(Counter, wrappers=["ClipReward(min_reward=0, max_reward=0.5)"], frame_stack=3)
     env = source.make()

@@ -9,7 +9,7 @@ from tests.learn.test_learner import prepare, scheduled_updates
 from tests.tiny_envs import Match, Recall
 from toolkit.config.cache import keep_newest
 from toolkit.graphs.gpu import upload
-from toolkit.learn import batch_buffer, passes
+from toolkit.learn import batch_buffer, objective, passes
 from toolkit.learn.flat_optimizer import FlatOptimizer
 from toolkit.models import cores
 from toolkit.recipes import ppo
@@ -47,6 +47,22 @@ def test_each_pass_has_every_frame_and_is_shuffled_when_order_matters(minibatch,
     seen = [tuple(shuffled["number"].tolist()) for shuffled in passes(buffer, 3, minibatch)]
     assert [sorted(order) for order in seen] == [list(range(50))] * 3
     assert len(set(seen)) == orders
+
+
+@pytest.mark.parametrize(
+    ("side", "has_hardware", "is_rounded"), [(84, True, True), (84, False, False), (42, True, False)]
+)
+def test_auto_precision_rounds_only_the_nature_cnn_on_fit_hardware(
+    monkeypatch, side, has_hardware, is_rounded
+):
+    monkeypatch.setattr(objective, "has_bfloat16", lambda: has_hardware)
+    pong = {"env": "ALE/Pong-v5", "atari": True, "frame_size": side, "envs": 1, "steps": 4, "minibatch": 4}
+    exact, chosen = (
+        learner.gradient(batch)[0]
+        for _, _, learner, batch in (prepare("cpu", precision=p, **pong) for p in ("float32", "auto"))
+    )
+    assert chosen.dtype == torch.float32
+    assert torch.equal(exact, chosen) != is_rounded
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

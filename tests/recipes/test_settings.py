@@ -194,7 +194,7 @@ RECORDING = {
 # No recipe reads these: the toolkit does, alike for all. Each is set by a test in the file that is named.
 SHARED = {
     "envs/test_plain.py": "reset_kwargs actions",
-    "envs/test_any_env.py": "atari vectorized",
+    "envs/test_atari.py": "atari frame_size vectorized",
     "envs/test_pool.py": "env_backend",
     "recipes/test_a3c.py": "scenes shared_optimizer",
     "models/test_custom.py": "init_from trust_code",

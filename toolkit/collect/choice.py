@@ -73,7 +73,7 @@ def episode_collector(
 ) -> Collector:
     """Plays one whole episode in each env for a batch. `("collector", "mask")` is false on the padding."""
     if source.is_pooled:
-        raise InputError("Whole episodes need each env alone, so leave out --env-backend envpool.")
+        raise InputError(f"Whole episodes need each env alone, so leave out {source.pooled_by}.")
     return InlineCollector(
         Assignment.for_learner(source, config, ranks or Ranks()),
         model,

@@ -81,7 +81,14 @@ class EnvSettings(Group):
         (), "Gymnasium's by name, or module:Name; arguments as 'Name(key=value)'.", changeable=True, code=True
     )
     frame_stack: int = setting(1, "Show this many of the last observations.", least=1, most=1_000)
-    atari: bool = setting(False, "Skip four frames, and make them 84x84 and grey.")
+    atari: bool = setting(False, "Skip four frames, and make them small and grey.")
+    frame_size: int = setting(
+        84,
+        "Height and width of those frames.",
+        least=16,
+        most=210,
+        ignored=lambda config, run: not config.atari and "there is no --atari",
+    )
     vectorized: bool = setting(False, "Use the env's native vector form.", changeable=True)
     env_backend: Literal["gymnasium", "envpool"] = setting(
         "gymnasium",
@@ -218,8 +225,11 @@ class OptimizerSettings(Group):
         ignored=lambda config, run: "rmsprop" not in config.optimizer and "--optimizer is not rmsprop",
     )
     max_grad_norm: float = setting(0.5, "Clip the gradient to this norm; 0 does not clip.", least=0)
-    precision: Literal["float32", "bf16"] = setting(
-        "float32", "bf16 runs the network in bfloat16 during updates.", changeable=True
+    precision: Literal["auto", "float32", "bfloat16", "bf16"] = setting(
+        "auto",
+        "Of the network during updates; auto is bfloat16 (or bf16) where that is known to be faster.",
+        changeable=True,
+        before="float32",
     )
 
 

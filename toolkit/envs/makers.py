@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 from toolkit.config.user_code import callables_in, import_callable, import_module
 from toolkit.envs.from_sb3 import VectorFromSB3, is_vec_env
 from toolkit.envs.from_torchrl import VectorFromTorchRL
-from toolkit.errors import InputError, missing_extra, suggest
+from toolkit.errors import InputError, missing_extra, require_extra, suggest
 
 _EXTRAS = ("box2d", "mujoco")
 
@@ -127,6 +127,10 @@ def find_maker(env: str | Callable[..., Any], kwargs: dict[str, Any]) -> Registe
             import ale_py  # noqa: F401  (it registers the games)
         except ImportError:
             raise missing_extra(env, "atari") from None
+    if attribute.startswith("MinAtar/"):
+        require_extra(env, "minatar", "minatar")
+        if "MinAtar/Breakout-v1" not in gymnasium.registry:
+            import_module("minatar.gym", "--env").register_envs()
     if attribute in gymnasium.registry:
         return Registered(gymnasium.spec(attribute), kwargs)
     if module:

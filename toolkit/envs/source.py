@@ -15,6 +15,7 @@ from toolkit.config.fields import settings_of
 from toolkit.config.files import is_placeholder
 from toolkit.config.groups import EnvSettings, NavigationSettings
 from toolkit.envs import attributes
+from toolkit.envs.atari import AtariVector
 from toolkit.envs.from_sb3 import is_vec_env
 from toolkit.envs.from_torchrl import FromTorchRL
 from toolkit.envs.generators import OwnGenerators
@@ -55,6 +56,7 @@ class EnvSource:
         vectorized: bool = False,
         env_backend: str = "gymnasium",
         info_sum: Sequence[str] = (),
+        frame_size: int = 84,
     ) -> None:
         self.name = env_name(env)
         self.own_step_limit = max_episode_steps
@@ -67,10 +69,12 @@ class EnvSource:
         _require_stored([("env", env), *kwargs.items(), *self._reset_kwargs.items()], wrappers)
         settings_of(EnvSettings)["env_backend"].check(env_backend)
         self._maker = find_maker(env, kwargs)
-        self._wrappers, spec = resolve_wrappers(wrappers, frame_stack, atari), self._maker.spec
+        self._wrappers, spec = resolve_wrappers(wrappers, frame_stack, atari, frame_size), self._maker.spec
         if atari and spec and "frameskip" in spec.kwargs:
             self._maker.kwargs.setdefault("frameskip", 1)  # the preprocessing does the skipping
-        self.vectorized = vectorized or self._maker.is_batched
+        # Like EnvPool, ALE's vector env then only trains. Evaluation and video play the wrapped env.
+        self._atari_frames = (frame_size, frame_stack) if atari and vectorized and spec else None
+        self.vectorized = (vectorized and not self._atari_frames) or self._maker.is_batched
         if self.vectorized and (self._wrappers or (max_episode_steps and not spec)):
             raise InputError(
                 "Wrappers and time limits act on single envs. Put them in the vector env itself."
@@ -110,9 +114,10 @@ class EnvSource:
                 )
         self.step_limit = max_episode_steps or (spec.max_episode_steps if spec else None)
         self.reward_threshold = spec.reward_threshold if spec else None
-        self.is_pooled = env_backend == "envpool"
+        self.is_pooled = env_backend == "envpool" or self._atari_frames is not None
+        self.pooled_by = "--env-backend envpool" if env_backend == "envpool" else "--vectorized"
         if self.is_pooled:
-            self._check_pooled()
+            self._check_pooled(env_backend == "envpool")
         self.steps_as_one = self.vectorized or self.is_pooled
 
     @classmethod
@@ -148,7 +153,7 @@ class EnvSource:
 
     def require_attribute(self, name: str) -> None:
         if self.is_pooled:
-            raise InputError("EnvPool's envs have no attributes to set. Leave out --env-backend.")
+            raise InputError(f"Envs that run in C++ have no attributes to set. Leave out {self.pooled_by}.")
         if not attributes.owners(self._trial, name):
             hint = suggest(name, attributes.names(self._trial))
             raise InputError(f"{self.name} has no attribute {name!r}.{hint} Give it one in its __init__.")
@@ -170,6 +175,9 @@ class EnvSource:
         limit: dict[str, Any] = {"max_episode_steps": self.own_step_limit} if self.own_step_limit else {}
 
         def make() -> VectorEnv:
+            if self.is_pooled and self._atari_frames and (spec := self._maker.spec):
+                kwargs = spec.kwargs | self._maker.kwargs
+                return AtariVector(size, kwargs, *self._atari_frames, self.own_step_limit)
             if self.is_pooled:
                 return PoolVector(self.name, size, self._maker.kwargs | limit)
             return with_own_score(self._changed(self._maker.vector(size, limit)))
@@ -185,10 +193,12 @@ class EnvSource:
 
     def share_transforms(self) -> None:
         """For `--collector torchrl`. From now on, `make` gives envs a frozen copy of the shared state."""
-        if self.is_pooled or (self.is_torchrl and self._wrappers):
+        if self.is_pooled:
+            raise InputError(f"--collector torchrl cannot step this env. Leave out {self.pooled_by}.")
+        if self.is_torchrl and self._wrappers:
             raise InputError(
-                "--collector torchrl takes neither --env-backend envpool, nor Gymnasium's wrappers around a "
-                "TorchRL env. Use transforms, or another collector."
+                "--collector torchrl does not take Gymnasium's wrappers around a TorchRL env. Use "
+                "transforms, or another collector."
             )
         if self.transforms:
             self.transforms.is_shared = True
@@ -281,16 +291,20 @@ class EnvSource:
         action_space = gymnasium.spaces.Discrete(self._actions) if self._actions else None
         return PlainEnv(env, action_space=action_space, reset_kwargs=self._reset_kwargs)
 
-    def _check_pooled(self) -> None:
-        if self._wrappers or self.vectorized or self.spaces.masked or self.spaces.leaves[0].path:
+    def _check_pooled(self, is_envpool: bool) -> None:
+        if not is_envpool and self._named_wrappers:
+            raise InputError("ALE's vector env takes no --wrappers. Leave out those, or --vectorized.")
+        if is_envpool and (
+            self._wrappers or self.vectorized or self.spaces.masked or self.spaces.leaves[0].path
+        ):
             raise InputError(
                 "--env-backend envpool takes a plain Gymnasium id with one array as its observation. "
-                "Leave out wrappers, masks, --atari, --frame-stack and --vectorized."
+                "Leave out wrappers, masks and --vectorized. For Atari, --vectorized takes its place."
             )
         pool = self.make_vector(1)
         if not Spaces(pool.single_observation_space, pool.single_action_space).fits(self.spaces):
             raise InputError(
-                f"EnvPool's {self.name} has other spaces than Gymnasium's. Leave out --env-backend."
+                f"In C++, {self.name} has other spaces than Gymnasium's. Leave out {self.pooled_by}."
             )
 
     def _make_trial(self) -> gymnasium.Env:

@@ -11,16 +11,19 @@ import gymnasium
 
 from toolkit.config.literals import parse_literal, split_values
 from toolkit.config.user_code import import_callable
+from toolkit.envs.atari import preprocessed
 from toolkit.errors import InputError, missing_extra, suggest
 
 Wrapper = Callable[[gymnasium.Env], gymnasium.Env]
 
 
-def resolve_wrappers(named: Sequence[str | Wrapper], frame_stack: int, atari: bool) -> list[Wrapper]:
+def resolve_wrappers(
+    named: Sequence[str | Wrapper], frame_stack: int, atari: bool, frame_size: int
+) -> list[Wrapper]:
     """From the innermost: Atari preprocessing, the named wrappers in order, and frame stacking."""
     if atari and not importlib.util.find_spec("cv2"):
         raise missing_extra("--atari", "atari")
-    wrappers: list[Wrapper] = [_atari] if atari else []
+    wrappers: list[Wrapper] = [functools.partial(preprocessed, frame_size)] if atari else []
     wrappers += [_parse(entry) if isinstance(entry, str) else entry for entry in named]
     if frame_stack > 1:
         wrappers.append(functools.partial(_stacked, frame_stack))
@@ -31,12 +34,6 @@ def _stacked(size: int, env: gymnasium.Env) -> gymnasium.Env:
     # Copied first: from an env that reuses its array, the stack would hold the last frame `size` times.
     copied: gymnasium.Env = gymnasium.wrappers.TransformObservation(env, copy.deepcopy, None)
     return gymnasium.wrappers.FrameStackObservation(copied, size)
-
-
-def _atari(env: gymnasium.Env) -> gymnasium.Env:
-    if not hasattr(env.unwrapped, "ale"):
-        raise InputError("--atari needs an Atari env, such as ALE/Pong-v5.")
-    return gymnasium.wrappers.AtariPreprocessing(env)
 
 
 def _parse(entry: str) -> Wrapper:

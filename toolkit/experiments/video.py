@@ -125,6 +125,8 @@ class _Camera:
             raise InputError(
                 f"MuJoCo cannot draw here ({error}). Install OSMesa (Debian's libosmesa6), or set MUJOCO_GL."
             ) from error
+        if pixels.dtype.kind == "f" and pixels.size and 0 <= pixels.min() <= pixels.max() <= 1:
+            pixels = (255 * pixels).round().astype(np.uint8)
         if pixels.dtype != np.uint8 or pixels.ndim not in (2, 3):
             raise InputError("The env's render() must return a uint8 array of shape (height, width, 3).")
         return Image.fromarray(pixels).convert("RGB")

@@ -11,7 +11,7 @@ from torchrl.objectives import A2CLoss, KLPENPPOLoss, PPOLoss
 from toolkit.config import OptimizerSettings, RunConfig
 from toolkit.learn.advantages import explained_share
 from toolkit.learn.flat_optimizer import FlatOptimizer
-from toolkit.learn.objective import LossState, Objective
+from toolkit.learn.objective import LossState, Objective, runs_in_bfloat16
 from toolkit.learn.stepper import Stepper
 from toolkit.learn.update import Minibatch, Update, split
 from toolkit.models import ActorCritic, Agent
@@ -50,7 +50,7 @@ class Learner:
                 "A Learner needs the optimiser's flags. Add OptimizerSettings to the Config's bases."
             )
         self._config, self._is_recurrent = config, model.state_size > 0
-        objective = Objective(model, loss, config.precision == "bf16")
+        objective = Objective(model, loss, runs_in_bfloat16(config.precision, model))
         self._loss_state = LossState(loss, model)
         trained = [p for p in [*model.parameters(), *self._loss_state.parameters()] if p.requires_grad]
         self._keys: list[Any] | None = None

@@ -9,12 +9,24 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torchrl.objectives import PPOLoss
 
+from toolkit.graphs.native import has_bfloat16
 from toolkit.graphs.tracing import unchecked_entropy
 from toolkit.models import ActorCritic, Agent
 from toolkit.models.cores import unrolling
+from toolkit.models.encoders import Convolutions
 
 _RENAMED = {"loss_objective": "loss_policy", "loss_critic": "loss_value"}
 _NOT_LOGGED = ("ESS", "kl_approx", "mean_ratio", "max_ratio", "explained_variance")  # `kl` says as much
+_LEAST_FILTER_WEIGHTS_TO_ROUND = 50_000  # the Nature CNN has 78,000; no gain is known for smaller stacks
+
+
+def runs_in_bfloat16(precision: str, model: Agent) -> bool:
+    """The network and the processor decide `auto`, and not a clock, so that a run repeats."""
+    if precision != "auto":
+        return precision != "float32"
+    stacks = [part for part in model.modules() if isinstance(part, Convolutions)]
+    weights = sum(own.numel() for stack in stacks for own in stack.parameters())
+    return weights >= _LEAST_FILTER_WEIGHTS_TO_ROUND and model.device.type == "cpu" and has_bfloat16()
 
 
 class Objective:
