@@ -72,7 +72,7 @@ def pixels(rounds):
 
 def off_policy(rounds):
     print_row(*HEADER, header=True)
-    ours, results = [INLINE, ASYNC[0]], {}
+    ours, results = [INLINE, INLINE | {"threads": 2}, ASYNC[0]], {}
     for work in (NARROW_SAC, WIDE_SAC):
         entrants = {
             "SB3": ("sb3", SB3[1][:2]),
