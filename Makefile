@@ -16,7 +16,7 @@ setup: $(READY)
 
 .venv/.ready: pyproject.toml .pins.txt
 	python3 -m venv .venv
-	$(INSTALL) ".[dev,atari,box2d,mujoco,navigation,parquet,export,video,search,tensorboard]"
+	$(INSTALL) ".[dev,atari,box2d,mujoco,navigation,parquet,pettingzoo,export,video,search,tensorboard]"
 	touch $@
 
 # Another 2 GB, which only the slow tests, the site and the benchmarks need.

@@ -11,7 +11,7 @@ from torchrl.objectives.value import GAE
 
 from toolkit.collect import WorkerConfig
 from toolkit.config import Env, Optimizer, setting
-from toolkit.learn import Learner, add_values, explained_variance
+from toolkit.learn import Learner, add_values, explained_variance, standardize
 from toolkit.models import ActorCritic
 from toolkit.run import EachBatch, Hogwild, HogwildWorker, Result, Run, main
 
@@ -32,6 +32,7 @@ class Config(WorkerConfig):
     gae_lambda: float = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
     value_weight: float = setting(0.5, "Weight of the critic's squared error.", above=0)
     reduction: Literal["mean", "sum"] = setting("mean", "How the loss is joined over a rollout.")
+    standardize: bool = setting(False, "Standardise each rollout's advantages, which suits rare rewards.")
     shared_optimizer: bool = setting(
         True,
         "One set of optimiser statistics for all workers.",
@@ -62,6 +63,8 @@ def work(worker: HogwildWorker, config: Config) -> None:
     for batch in worker.batches(learner):  # each is played with a fresh copy of the shared weights
         lr = learner.schedule(worker.progress)
         batch = advantage(add_values(worker.model, batch))
+        if config.standardize:
+            batch["advantage"] = standardize(batch["advantage"], where=batch.get(("collector", "mask"), None))
         gradient, metrics = learner.gradient(batch)
         metrics |= learner.apply(gradient)  # clips it, and steps the shared weights
         worker.log(metrics, lr=lr, explained_variance=explained_variance(batch))

@@ -13,6 +13,7 @@ from gymnasium.spaces import Box, Dict
 from tests.envs.test_as_written import Grid, Thermostat
 from tests.helpers import last_checkpoint, random_decisions, rows, summary
 from tests.tiny_envs import Counter, Line
+from tests.tiny_teams import twice
 from toolkit.cli.recipes import recipe_sources
 from toolkit.config.fields import flag, settings_of
 
@@ -21,6 +22,7 @@ TINY |= {"hidden": (4,), "eval_episodes": 1, "device": "cpu", "log_every": 0}
 OFF_POLICY = {"steps": 8, "minibatch": 8, "replay_ratio": 2, "warm_up": 16, "replay_size": 100}
 BASES = {
     "ppo": {"steps": 8, "minibatch": 8, "epochs": 2, "collector": "inline"},
+    "mappo": {"steps": 8, "minibatch": 8, "epochs": 2, "collector": "inline"},
     "a2c": {"steps": 8, "ranks": 1, "core": "mlp"},
     "a3c": {"steps": 8, "workers": 1, "log_every": 48},  # one worker that never pauses repeats
     "reinforce": {"ranks": 1, "normalize": True},
@@ -100,6 +102,7 @@ LEARNING = {
     "scale_actions": (False, {"env": Thermostat}),
     "scale_images": (False, {"env": Grid}),
     "normalize": (False, {}),
+    "normalize_images": (True, {"env": Grid}),
     "normalize_rewards": (False, {}),
     "reward_clip": (0.5, {"normalize": False}),
     "reward_scale": (0.01, {}),
@@ -154,6 +157,9 @@ LEARNING = {
     "random_start": (False, {}),
     "mean_clip": (0.01, {}),
     "validation": (0.5, {}),
+    "standardize": (True, {}),
+    "share": (False, {}),
+    "critic": ("local", {}),
 }
 WIDE = {"hidden": (96, 96), "minibatch": 96, "replay_ratio": 12, "compile": "on", "precision": "float32"}
 FOR_REPLAY = {
@@ -172,6 +178,7 @@ OWN = {
         "entropy": (0.5, {"env": "CartPole-v1"}),
         "stop_at": (-1e6, {"eval_every": 16}),
     },
+    "mappo": {"network": (Linear, {"critic": "local"}), "lr_schedule": ("constant", {})},
     "sac": FOR_REPLAY,
     "td3": FOR_REPLAY,
     "dqn": FOR_REPLAY
@@ -217,6 +224,7 @@ NOT_APPLICABLE = {
     *(("bc", name) for name in ("env_kwargs", "wrappers", "max_episode_steps", "targets", "critic_keys")),
     *(("bc", name) for name in ("gamma", "normalize_rewards", "reward_clip", "reward_scale")),
     *(("bc", name) for name in ("core", "core_size", "core_layers", "shared_std", "log_std_scale")),
+    *(("mappo", name) for name in ("wrappers", "frame_stack", "scene_heads", "targets")),  # refused
     ("threaded_ac", "collector"),  # a thread does not repeat; test_threaded_ac.py watches it
 }
 
@@ -227,7 +235,9 @@ def recipe_module(name):
 
 def cases(table):
     return [
-        pytest.param(recipe, name, marks=[pytest.mark.slow] * (recipe == "a3c" and name in SHARED_WITH_PPO))
+        pytest.param(
+            recipe, name, marks=[pytest.mark.slow] * (recipe in ("a3c", "mappo") and name in SHARED_WITH_PPO)
+        )
         for recipe in recipe_sources()
         for name in settings_of(recipe_module(recipe).Config)
         if name in table and (recipe, name) not in NOT_APPLICABLE
@@ -249,6 +259,7 @@ def train(tmp_path_factory):
         module, out = recipe_module(recipe), folder(recipe, repr(settings))
         if not any(out.iterdir()):
             settings = TINY | BASES[recipe] | settings
+            settings |= {"env": twice(settings["env"])} if recipe == "mappo" else {}
             known = {name: value for name, value in settings.items() if name in settings_of(module.Config)}
             known |= {"data": random_decisions(known, out.with_suffix(".npz"))} if recipe == "bc" else {}
             module.train(module.Config(**known, out=out))

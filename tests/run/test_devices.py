@@ -9,6 +9,7 @@ import torch
 
 from tests.helpers import random_decisions, small_config
 from tests.pretend_gpu import WrongDevice, on_pretend_gpu, pretend_gpu
+from tests.tiny_teams import Relay
 from toolkit.parallel.processes import Children
 from toolkit.recipes import ppo, sac
 from toolkit.run import Run
@@ -35,6 +36,8 @@ CASES = {
     "a2c monte-carlo": {"returns": "monte-carlo"},
     "reinforce": {"env": "CartPole-v1", "ranks": 1},
     "threaded_ac": {"steps": 4, "replay_size": 32, "minibatch": 8},
+    "mappo": PPO | {"env": Relay, "core": "gru", "sequence": 4},
+    "mappo async": PPO | {"env": "mpe2.simple_tag_v3:parallel_env", "collector": "async"},
     "a3c": ROOMS | {"steps": 4, "workers": 1},
 }
 

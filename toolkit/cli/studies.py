@@ -19,11 +19,25 @@ from toolkit.parallel import forkserver
 
 _SWEEP = [
     Setting("out", str, None, "The folder for all the runs."),
-    Setting("seeds", tuple[int, ...], (1, 2, 3), "One run is made for each.", least=0),
+    Setting(
+        "seeds",
+        tuple[int, ...],
+        (1, 2, 3),
+        "One run is made for each, or one population (by default, 1).",
+        least=0,
+    ),
     Setting("grid", tuple[str, ...], (), "NAME=A,B,C or NAME=[TOML list], for each setting to vary."),
     Setting("search", tuple[str, ...], (), "For Optuna: NAME=LOW:HIGH, NAME=LOW:HIGH:log or NAME=A,B,C."),
     Setting("trials", int, 20, "How many settings a search tries.", least=1),
     Setting("jobs", int | None, None, "Runs at once. By default as many as the cores keep busy.", least=1),
+    Setting(
+        "population", int | None, None, "Train this many members, and copy the best over the worst.", least=2
+    ),
+    Setting(
+        "evolve", tuple[str, ...], (), "What a copy changes: NAME, or NAME=LOW:HIGH:log to start in a range."
+    ),
+    Setting("every", int | None, None, "Frames that each member trains between replacements.", least=1),
+    Setting("ray", bool, False, "Run the trials on Ray."),
 ]
 _COMPARE = [
     Setting("out", str | None, "comparison", "The folder for the figures and the report, or none."),
@@ -44,7 +58,8 @@ def sweep_command(arguments: Sequence[str]) -> None:
 
     recipe = open_recipe(arguments[0])
     own = [setting for name, setting in settings_of(recipe.Config).items() if name not in ("out", "resume")]
-    _, given = parse_command("sweep", "RECIPE", [*_SWEEP, FILE, *own], arguments)
+    sweeps = [setting for setting in _SWEEP if setting.name not in {other.name for other in own}]
+    _, given = parse_command("sweep", "RECIPE", [*sweeps, FILE, *own], arguments)
     if "out" not in given:
         raise InputError("Name the sweep's folder with --out. Repeating the command then continues it.")
     given |= {flag: _values_by_name(flag, given[flag]) for flag in ("grid", "search") if flag in given}

@@ -2,6 +2,7 @@
 
 from toolkit.collect.choice import (
     CollectorConfig,
+    TeamConfig,
     WorkerConfig,
     episode_collector,
     make_collector,
@@ -17,6 +18,7 @@ __all__ = [
     "CollectorConfig",
     "CollectorName",
     "Decisions",
+    "TeamConfig",
     "WorkerConfig",
     "episode_collector",
     "make_collector",

@@ -16,7 +16,7 @@ from toolkit.collect.thread import ThreadCollector
 from toolkit.collect.workers import WorkerCollector
 from toolkit.config import AgentConfig, RunConfig
 from toolkit.config.base import BaseConfig
-from toolkit.config.groups import CollectorSettings, WorkerSettings
+from toolkit.config.groups import CollectorSettings, TeamSettings, WorkerSettings
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice, require_extra
 from toolkit.models import Agent
@@ -32,6 +32,11 @@ class WorkerConfig(RunConfig, WorkerSettings):
 @dataclass(frozen=True, kw_only=True)
 class CollectorConfig(WorkerConfig, CollectorSettings):
     """A `RunConfig` for a recipe that lets the user choose a collector."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeamConfig(CollectorConfig, TeamSettings):
+    """A `CollectorConfig` for a recipe that trains a `Team` on a PettingZoo env."""
 
 
 def make_collector(

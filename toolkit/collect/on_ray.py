@@ -5,10 +5,7 @@ because upstream's weight sync waits for ever on an actor that has died.
 """
 
 import copy
-import os
-import signal
 import sys
-import threading
 import time
 import traceback
 from collections import deque
@@ -24,13 +21,10 @@ from toolkit.errors import WorkerFailed, notice
 from toolkit.models import Agent
 from toolkit.parallel.isolation import SECONDS_TO_CLOSE
 from toolkit.parallel.processes import usable_cpus
+from toolkit.parallel.ray_cluster import joining, ray
 
-# Ray reads these when it is imported. The second keeps a Ray that is started here on loopback.
-os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-if "RAY_ADDRESS" not in os.environ:
-    os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-
-import ray
+# isort: split
+# Only now, because these import Ray, which must first be set up.
 from torchrl.collectors import Collector
 from torchrl.collectors.distributed import RayCollector
 
@@ -47,19 +41,16 @@ class RayWorkers:
 
     def start(self, frames: int, positions: object = None) -> None:
         self._frames, self._version, self._batches = frames, 0, 0
-        local = {"address": "local", "include_dashboard": False, "num_cpus": self._count}
-        on_sigterm = signal.getsignal(signal.SIGTERM)
-        self._upstream = RayCollector(
-            [dict] * self._count,  # `_Actor` makes the real envs
-            torch.nn.Identity(),
-            frames_per_batch=1,
-            collector_class=_Actor,
-            remote_configs=_RESOURCES,
-            weight_sync_schemes={},
-            ray_init_config={"logging_level": "warning"} | ({} if "RAY_ADDRESS" in os.environ else local),
-        )
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own would exit without a save
+        with joining(self._count) as options:
+            self._upstream = RayCollector(
+                [dict] * self._count,  # `_Actor` makes the real envs
+                torch.nn.Identity(),
+                frames_per_batch=1,
+                collector_class=_Actor,
+                remote_configs=_RESOURCES,
+                weight_sync_schemes={},
+                ray_init_config=options,
+            )
         self._actors = list(self._upstream.remote_collectors)
         self._asked: list[deque[Any]] = [deque() for _ in self._actors]
         self._publish()

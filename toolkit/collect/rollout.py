@@ -23,6 +23,7 @@ from toolkit.parallel import Ranks
 from toolkit.parallel.isolation import seed_globals
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.spaces import MASK, Arrays
+from toolkit.spaces.team import PRESENT, REWARDS, TeamSpaces
 
 _LONGEST_EPISODE = 100_000
 _NOISE_STEPS = 100
@@ -87,7 +88,9 @@ class Recorder:
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
         self.generators = [np.random.default_rng(seed) for seed in assignment.seeds(Stream.ACTIONS)]
-        self._discounted = np.zeros(len(assignment.indices), np.float32)
+        spaces = assignment.source.spaces
+        self._agents = [len(spaces.agents)] if isinstance(spaces, TeamSpaces) else []
+        self._discounted = np.zeros((len(assignment.indices), *self._agents), np.float32)
         self._before: list[Arrays] = []
         self._after: list[Step] = []
 
@@ -114,14 +117,17 @@ class Recorder:
             columns["collector", "mask"] = _by_env(played)
         ends = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
         columns |= {("next", key): value for key, value in {"reward": rewards, **ends}.items()}
-        columns["discounted_return"] = self._discounted_returns(rewards[..., 0], columns["is_init"][..., 0])
+        paid, starts = rewards[..., 0], columns["is_init"][..., 0]
+        if self._agents:
+            paid, starts = columns["next", REWARDS] * columns[PRESENT], columns["is_init"]
+        columns["discounted_return"] = self._discounted_returns(paid, starts)
         columns["env"] = np.repeat(np.array(self._assignment.indices)[:, None], len(after), 1)
         return columns
 
     def state(self, row: int) -> dict[str, Any]:
         return {
             "noise": self.generators[row].bit_generator.state,
-            "discounted": float(self._discounted[row]),
+            "discounted": self._discounted[row].tolist(),
         }
 
     def load_state(self, row: int, state: dict[str, Any]) -> None:

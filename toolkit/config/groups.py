@@ -160,6 +160,15 @@ class NetworkSettings(Group):
     )
     scale_images: bool = setting(True, "Scale uint8 images by their bounds, and not by 255.", before=False)
     normalize: bool = setting(True, "Standardise vector observations and scale rewards, as the run goes.")
+    normalize_images: bool = setting(
+        False,
+        "Standardise each pixel, as the run goes. What moves then stands out from a fixed background.",
+        ignored=lambda config, run: (
+            (not run.env.spaces.has_images and "the env has no images")
+            or (config.encoder is not None and "--encoder is your own")
+            or _not_towers(config, run)
+        ),
+    )
     normalize_rewards: bool = setting(
         True,
         "Turn off to have --normalize leave the rewards alone.",
@@ -172,6 +181,16 @@ class NetworkSettings(Group):
         super().__post_init__()
         if len(self.activation) not in (1, len(self.hidden)) or not self.activation:
             raise InputError(f"--activation takes one name, or {len(self.hidden)}: one for each of --hidden.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeamSettings(Group):
+    _title = "Agents"
+
+    share: bool = setting(True, "Agents with the same spaces share a policy.")
+    critic: Literal["central", "local"] = setting(
+        "central", "central also sees the env's state, or else every agent's observation."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv
 
 # Where wrappers, adapters and vector envs keep what is inside them.
-_INSIDE = ("env", "_env", "vector", "torchrl", "base_env", "envs", "_envs", "venv")
+_INSIDE = ("env", "_env", "aec_env", "vector", "torchrl", "base_env", "envs", "_envs", "venv")
 
 
 def set_attributes(env: Any, values: Mapping[str, Any]) -> None:

@@ -45,9 +45,9 @@ class Registered:
         is_ale = str(self.spec.vector_entry_point).startswith("ale_py.")
         return is_ale and self.kwargs.get("reward_clipping", True)
 
-    def rendering(self, vectorized: bool) -> Self:
+    def rendering(self, vectorized: bool, is_offered: bool) -> Self:
         creator = self.spec.vector_entry_point if vectorized else self.spec.entry_point
-        return dataclasses.replace(self, kwargs=self.kwargs | _render_mode(_loaded(creator)))
+        return dataclasses.replace(self, kwargs=self.kwargs | _render_mode(_loaded(creator), is_offered))
 
     def single(self, keep_limit: bool, adapt: Callable[[Any], gymnasium.Env]) -> gymnasium.Env:
         spec = self.spec
@@ -84,8 +84,8 @@ class Called:
     def is_batched(self) -> bool:
         return _takes(self.function, "num_envs")
 
-    def rendering(self, vectorized: bool) -> Self:
-        return dataclasses.replace(self, kwargs=self.kwargs | _render_mode(self.function))
+    def rendering(self, vectorized: bool, is_offered: bool) -> Self:
+        return dataclasses.replace(self, kwargs=self.kwargs | _render_mode(self.function, is_offered))
 
     def single(self, keep_limit: bool, adapt: Callable[[Any], Any]) -> Any:
         return adapt(self.function(**self.kwargs))
@@ -119,6 +119,8 @@ def find_maker(env: str | Callable[..., Any], kwargs: dict[str, Any]) -> Registe
     if not isinstance(env, str):
         return Called(env, kwargs)
     where, _, attribute = env.rpartition(":")
+    if where.partition(".")[0] in ("mpe2", "pettingzoo"):
+        require_extra(env, "pettingzoo", where.partition(".")[0])
     module = import_module(where, "--env") if where else None
     if module and callable(getattr(module, attribute, None)):
         return Called(import_callable(env, "--env"), kwargs)
@@ -144,9 +146,10 @@ def _loaded(creator: Any) -> Any:
     return load_env_creator(creator) if isinstance(creator, str) else creator
 
 
-def _render_mode(creator: Any) -> dict[str, str]:
+def _render_mode(creator: Any, is_offered: bool) -> dict[str, str]:
+    """`is_offered` is for PettingZoo's makers, which are functions with no metadata."""
     modes = getattr(getattr(creator, "__wrapped__", creator), "metadata", None)
-    offers = isinstance(modes, dict) and "rgb_array" in modes.get("render_modes", ())
+    offers = is_offered or (isinstance(modes, dict) and "rgb_array" in modes.get("render_modes", ()))
     can_be_asked = _takes(creator, "render_mode") or (offers and _takes(creator, "kwargs"))
     return {"render_mode": "rgb_array"} if can_be_asked else {}
 

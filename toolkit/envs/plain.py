@@ -39,9 +39,7 @@ class PlainEnv(gymnasium.Env):
         self.action_space = action_space if action_space is not None else _action_space(env)
         if observation_space is None:
             declared = getattr(env, "observation_space", None)
-            observation_space = (
-                _space_like(self._first(None)[0]) if declared is None else _converted(declared)
-            )
+            observation_space = space_like(self._first(None)[0]) if declared is None else _converted(declared)
         self.observation_space = observation_space
 
     def __getattr__(self, name: str) -> Any:
@@ -83,9 +81,9 @@ class PlainEnv(gymnasium.Env):
             raise InputError(f"{error}. Give its arguments with --reset-kwargs name=value.") from None
 
 
-def _space_like(state: Any) -> spaces.Space:
+def space_like(state: Any) -> spaces.Space:
     if isinstance(state, Mapping):
-        return spaces.Dict({key: _space_like(part) for key, part in state.items()})
+        return spaces.Dict({key: space_like(part) for key, part in state.items()})
     array = np.asarray(state)
     if array.dtype.kind not in "biuf":
         raise InputError(f"reset() returned a {type(state).__name__}. It must return an array or a tensor.")

@@ -16,6 +16,7 @@ from toolkit.config.files import is_placeholder
 from toolkit.config.groups import EnvSettings, NavigationSettings
 from toolkit.envs import attributes
 from toolkit.envs.atari import AtariVector
+from toolkit.envs.from_pettingzoo import FromPettingZoo, has_agents
 from toolkit.envs.from_sb3 import is_vec_env
 from toolkit.envs.from_torchrl import FromTorchRL
 from toolkit.envs.generators import OwnGenerators
@@ -32,6 +33,7 @@ from toolkit.envs.wrappers import Wrapper, resolve_wrappers
 from toolkit.errors import InputError, missing_extra, suggest
 from toolkit.parallel.isolation import close_all, env_code, go_home, process_kept
 from toolkit.spaces import Spaces
+from toolkit.spaces.team import TeamSpaces
 
 
 class EnvSource:
@@ -57,11 +59,14 @@ class EnvSource:
         env_backend: str = "gymnasium",
         info_sum: Sequence[str] = (),
         frame_size: int = 84,
+        _reads_state: bool = True,
     ) -> None:
         self.name = env_name(env)
         self.own_step_limit = max_episode_steps
         self._reset_kwargs, self._actions = dict(reset_kwargs or {}), actions
         self.evaluates = self.is_pooled = False  # the trial env is Gymnasium's
+        self._team: TeamSpaces | None = None
+        self._team_options = (ignore_keys, _reads_state)
         self.info_sum, self.takes_tensors = tuple(info_sum), True
         self.changes: dict[str, Any] = {}
         """Attributes that every new training env is given."""
@@ -97,14 +102,9 @@ class EnvSource:
             self.normalizes_observations = normalizes_observations(getattr(trial.unwrapped, "vector", trial))
             inner = _torchrl_env(trial.unwrapped)
             self.is_torchrl = inner is not None
-            own_keys = self.is_torchrl and isinstance(trial.observation_space, gymnasium.spaces.Dict)
-            self.spaces = Spaces(trial.observation_space, trial.action_space, ignore_keys, own_keys=own_keys)
-            observation, info = trial.reset(seed=0)
-            self.spaces.check_observation(observation)
-            if read_mask := mask_reader(trial, self.spaces, info):
-                self.spaces = Spaces(trial.observation_space, trial.action_space, ignore_keys, True, own_keys)
-                if self.spaces.masked:
-                    self.spaces.mask_row(read_mask(observation, info))
+            self.spaces = _tried_spaces(trial, ignore_keys, self.is_torchrl)
+            self._team = self.spaces if isinstance(self.spaces, TeamSpaces) else None
+            self._draws = "rgb_array" in trial.metadata.get("render_modes", ())
             spec = spec or trial.spec
             self.takes_tensors = _takes_tensors(trial)
         if inner is not None and transforms_of(inner):
@@ -126,6 +126,7 @@ class EnvSource:
         names = settings_of(NavigationSettings).keys()
         navigation = {name: settings[name] for name in names if settings.keys() >= names and settings[name]}
         options = {name: settings[name] for name in settings_of(EnvSettings) if name in settings}
+        options["_reads_state"] = settings.get("critic") != "local"
         is_single = settings.get("envs") == 1 and (settings.get("ranks") or 1) == 1
         with process_kept(), env_code("The env", settings.get("env_timeout", math.inf)):
             source = cls(kwargs=options.pop("env_kwargs") | navigation, **options)
@@ -161,7 +162,7 @@ class EnvSource:
     def for_rendering(self) -> "EnvSource":
         """A source whose envs draw RGB arrays, if they can be asked to."""
         source = copy.copy(self)
-        source._maker = self._maker.rendering(self.vectorized)
+        source._maker = self._maker.rendering(self.vectorized, self._draws and self._team is not None)
         return source
 
     def make(self, seed: int | None = None) -> gymnasium.Env:
@@ -286,6 +287,13 @@ class EnvSource:
             raise InputError(f"{self.name} returned a vector env, so it must take an argument num_envs.")
         if not (hasattr(env, "reset") and hasattr(env, "step")):
             raise InputError(f"{self.name} returned a {type(env).__name__}, not one env with reset and step.")
+        if has_agents(env):
+            if self._wrappers:
+                raise InputError(
+                    f"{self.name} has several agents, so --wrappers and --frame-stack do not fit it. "
+                    "Wrap it in a function of your own, as with SuperSuit, or use --core gru for a memory."
+                )
+            return FromPettingZoo(env, self._team, *self._team_options)
         if isinstance(env, gymnasium.Env) and takes(env.reset, "seed"):
             return Conforming(env)
         action_space = gymnasium.spaces.Discrete(self._actions) if self._actions else None
@@ -325,6 +333,22 @@ def env_name(env: str | Callable[..., Any]) -> str:
     return env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
 
 
+def _tried_spaces(trial: gymnasium.Env, ignore_keys: Sequence[str], is_torchrl: bool) -> Spaces:
+    """Its spaces, checked against a first observation, which also shows whether it gives masks."""
+    if isinstance(team := trial.unwrapped, FromPettingZoo):
+        team.spaces.check_observation(trial.reset(seed=0)[0])
+        return team.spaces
+    own_keys = is_torchrl and isinstance(trial.observation_space, gymnasium.spaces.Dict)
+    spaces = Spaces(trial.observation_space, trial.action_space, ignore_keys, own_keys=own_keys)
+    observation, info = trial.reset(seed=0)
+    spaces.check_observation(observation)
+    if read_mask := mask_reader(trial, spaces, info):
+        spaces = Spaces(trial.observation_space, trial.action_space, ignore_keys, True, own_keys)
+        if spaces.masked:
+            spaces.mask_row(read_mask(observation, info))
+    return spaces
+
+
 def _takes_tensors(trial: gymnasium.Env) -> bool:
     """A vector env that returns tensors is given them, unless it fails with them and works with NumPy."""
     vector = trial.unwrapped.vector if isinstance(trial.unwrapped, SingleEnv) else None
@@ -340,7 +364,7 @@ def _takes_tensors(trial: gymnasium.Env) -> bool:
 
 def _innermost(env: gymnasium.Env) -> Any:
     bare = env.unwrapped
-    own = bare._env if isinstance(bare, PlainEnv) else getattr(bare, "torchrl", bare)
+    own = bare._env if isinstance(bare, PlainEnv | FromPettingZoo) else getattr(bare, "torchrl", bare)
     return getattr(own, "unwrapped", own)
 
 

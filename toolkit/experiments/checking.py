@@ -1,10 +1,11 @@
 """Trying an env out before training on it."""
 
+import importlib.util
 import re
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,14 +15,17 @@ from gymnasium.utils.env_checker import check_env as gymnasium_check
 from toolkit.config import RunConfig
 from toolkit.envs import EnvSource
 from toolkit.envs.figures import Episode, as_number, entries, is_summed, logged_as
+from toolkit.envs.from_pettingzoo import FromPettingZoo
 from toolkit.envs.scores import NORMALIZED
 from toolkit.envs.vector import make_batch
-from toolkit.models import ActorCritic
+from toolkit.models import ActorCritic, Team
+from toolkit.models.architecture import Architecture
 from toolkit.models.distribution import choose, draw_noise
 from toolkit.parallel.isolation import env_code, process_kept
 from toolkit.parallel.watchdog import beat
 from toolkit.run.limits import require_room
-from toolkit.spaces import MASK
+from toolkit.spaces import MASK, Spaces
+from toolkit.spaces.team import TeamSpaces
 
 _MOST_STEPS, _MOST_SECONDS = 3_000, 3.0
 
@@ -48,22 +52,37 @@ def check_env(env: str | Callable[..., Any], **settings: Any) -> EnvReport:
     require_room(config, source.spaces, source.steps_as_one)
     report.errors += [NORMALIZED] * source.normalizes_observations
     report.warnings += source.transform_warnings(1)
-    spaces, model = source.spaces, ActorCritic.from_config(source.spaces, config)
-    leaves = "".join(f"\n  {leaf.key}: {leaf.kind}, {_one_line(leaf.space)}" for leaf in spaces.leaves)
-    report.facts = {
-        "Env": source.name,
-        "Observations": leaves,
-        "Actions": _one_line(spaces.action_space) + (", masked" if spaces.masked else ""),
-        "Network": f"{sum(p.numel() for p in model.parameters()):,} parameters\n{model.network}",
-    }
+    spaces, report.facts = source.spaces, {"Env": source.name}
+    if isinstance(spaces, TeamSpaces):
+        report.facts |= _of_team(spaces, config)
+    else:
+        report.facts |= _of_agent(spaces, ActorCritic.from_config(spaces, config))
     try:
         _play(source, config.env_timeout, report)
     except Exception as error:
         report.errors.append(" ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])]))
     else:
         with env_code("The env", config.env_timeout):
-            _run_gymnasiums_checker(source, report)
+            _run_upstream_checker(source, report)
     return report
+
+
+def _of_agent(spaces: Spaces, model: ActorCritic) -> dict[str, str]:
+    return {
+        "Observations": "".join(f"\n  {x.key}: {x.kind}, {_one_line(x.space)}" for x in spaces.leaves),
+        "Actions": _one_line(spaces.action_space) + (", masked" if spaces.masked else ""),
+        "Network": f"{sum(p.numel() for p in model.parameters()):,} parameters\n{model.network}",
+    }
+
+
+def _of_team(spaces: TeamSpaces, config: RunConfig) -> dict[str, str]:
+    team = Team(spaces, Architecture.from_config(config), share=True, central=config.network == "towers")
+    state = "none, so a central critic sees all observations" if spaces.state is None else spaces.state
+    facts = {"Recipe": f"mappo, as there are {len(spaces.agents)} agents", "State": _one_line(state)}
+    for title, names in spaces.groups.items():
+        own = {"Agents": ", ".join(names)} | _of_agent(spaces.agents[names[0]], team.policies[title])
+        facts |= {f"{name} of group {title}": text for name, text in own.items()}
+    return facts
 
 
 def _play(source: EnvSource, timeout: float, report: EnvReport) -> None:
@@ -115,14 +134,23 @@ def _what_is_logged(
     return {title: ", ".join(own) for title, own in lists.items() if own}
 
 
-def _run_gymnasiums_checker(source: EnvSource, report: EnvReport) -> None:
+def _run_upstream_checker(source: EnvSource, report: EnvReport) -> None:
     """Its findings are warnings: it is stricter than the toolkit, and it ignores masks."""
     with closing(source.make()) as env, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "The old environment creation API")  # of PettingZoo's own modules
+        team = env.unwrapped if isinstance(env.unwrapped, FromPettingZoo) else None
         try:
-            gymnasium_check(env, skip_render_check=True, skip_close_check=True)
+            if team is None:
+                gymnasium_check(env, skip_render_check=True, skip_close_check=True)
+            elif importlib.util.find_spec("pettingzoo"):
+                from pettingzoo.test.parallel_test import parallel_api_test
+
+                with redirect_stdout(None):
+                    parallel_api_test(team._env, num_cycles=100)
         except Exception as error:
-            report.warnings.append(f"Gymnasium's checker stopped: {_one_line(error) or type(error).__name__}")
+            whose = "Gymnasium" if team is None else "PettingZoo"
+            report.warnings.append(f"{whose}'s checker stopped: {_one_line(error) or type(error).__name__}")
     found = (re.sub(r"\x1b\[\d+m|WARN: ", "", _one_line(warning.message)) for warning in caught)
     report.warnings += [text for text in dict.fromkeys(found) if "unwrapped version" not in text]
 

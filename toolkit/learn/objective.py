@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
-from torchrl.objectives import PPOLoss
+from torchrl.objectives import ClipPPOLoss, PPOLoss
 
 from toolkit.graphs.native import has_bfloat16
 from toolkit.graphs.tracing import unchecked_entropy
@@ -64,9 +64,18 @@ class Objective:
     def _built_in(self, batch: TensorDict) -> Any:
         terms = self.loss(batch)
         played = batch.get(("collector", "mask"), None)
-        if played is not None and "entropy" in terms:  # the loss reports padding too
-            entropy = self._actor.get_dist(batch).entropy()
-            terms["entropy"] = (entropy * played).sum() / played.sum().clamp_min(1)
+        if played is None or "entropy" not in terms:
+            return terms
+        # The loss's own figures count padding and absent agents too.
+        distribution = self._actor.get_dist(batch)
+        figures = {"entropy": distribution.entropy()}
+        if isinstance(self.loss, ClipPPOLoss):
+            moved = distribution.log_prob(batch["action"]) - batch["action_log_prob"]
+            is_clipped = (moved.exp() - 1).abs() > self.loss.clip_epsilon
+            figures |= {"kl_approx": -moved, "mean_ratio": moved.exp(), "clip_fraction": is_clipped.float()}
+        for name, values in figures.items():
+            neutral = float(name == "mean_ratio")  # for a minibatch with nothing played
+            terms[name] = neutral + (values - neutral).where(played, 0).sum() / played.sum().clamp_min(1)
         return terms
 
 

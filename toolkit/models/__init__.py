@@ -5,6 +5,7 @@ from toolkit.models.agent import Agent
 from toolkit.models.exploration import EpsilonGreedy, LastingNoise
 from toolkit.models.features import Features, WithinBounds, perceptron
 from toolkit.models.policy import Policy
+from toolkit.models.team import Team
 from toolkit.models.tensordict_agent import TensorDictAgent
 from toolkit.spaces import Spaces
 
@@ -16,6 +17,7 @@ __all__ = [
     "LastingNoise",
     "Policy",
     "Spaces",
+    "Team",
     "TensorDictAgent",
     "WithinBounds",
     "perceptron",

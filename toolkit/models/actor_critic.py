@@ -147,25 +147,21 @@ class ActorCritic(Agent):
 
     def statistics(self, batch: TensorDict) -> list[Tensor]:
         played = batch.get(("collector", "mask"), None)
-        columns = [encoder.vectors(batch) for encoder in self._normalized_encoders()]
+        sums = [own for encoder in self._encoders() for own in encoder.statistics(batch, played)]
         if self.return_moments is not None:
-            columns.append(batch["discounted_return"].unsqueeze(-1))
-        pairs = zip(self._normalizers(), columns, strict=True)
-        return [
-            moments.sums(rows.flatten(0, -2) if played is None else rows[played]) for moments, rows in pairs
-        ]
+            returns = batch["discounted_return"] if played is None else batch["discounted_return"][played]
+            sums.append(self.return_moments.sums(returns.reshape(-1, 1)))
+        return sums
 
     def add_statistics(self, statistics: list[Tensor]) -> None:
         for moments, sums in zip(self._normalizers(), statistics, strict=True):
             moments.add(sums)
 
-    def _normalized_encoders(self) -> list[Encoder]:
-        return [
-            part for part in self.network.children() if isinstance(part, Encoder) and part.moments is not None
-        ]
+    def _encoders(self) -> list[Encoder]:
+        return [part for part in self.network.children() if isinstance(part, Encoder)]
 
     def _normalizers(self) -> list[RunningMoments]:
-        found = [*(encoder.moments for encoder in self._normalized_encoders()), self.return_moments]
+        found = [*(own for encoder in self._encoders() for own in encoder.normalizers()), self.return_moments]
         return [moments for moments in found if moments is not None]
 
     def scale_rewards(self, rewards: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ class DeviceActor(Protocol):
 
 
 class Agent(nn.Module, ABC):
-    """What acts: an `ActorCritic` or a `TensorDictAgent`. Its `state_dict` is what workers are sent."""
+    """What acts: an `ActorCritic`, a `TensorDictAgent` or a `Team`. Workers are sent its `state_dict`."""
 
     spaces: Spaces
     state_size: int

@@ -51,7 +51,7 @@ def extra_output(agent: "Agent", name: str, inputs: Mapping[str, Tensor]) -> Ten
     if name == "value":
         if (value := agent.value(inputs)) is None:
             raise InputError("This policy was trained with no critic of its own, so it has no value.")
-        return value.flatten()
+        return value.squeeze(-1) if value.ndim == 3 else value.flatten()  # a team has one for each agent
     if not agent.spaces.choices:
         raise InputError("This policy's actions are continuous, so they have no probabilities.")
     if (found := agent.probabilities(inputs)) is None:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from toolkit.models.normalizer import RunningMoments
+from toolkit.models.normalizer import CLIP, RunningMoments
 from toolkit.spaces import Leaf, choice_counts
 
 # (filters, kernel, stride) for images whose shorter side is at least the first number.
@@ -19,31 +19,58 @@ _STACKS = [
     (3, [(16, 2, 1), (32, 2, 1)]),
     (1, [(16, 1, 1)]),
 ]
+_IMAGES_AT_ONCE = 32  # in float64, which then stay in the cache
 
 
 class Encoder(nn.Module):
     """Joins vectors (standardised, if asked), one-hot discrete values and the features of images."""
 
-    def __init__(self, leaves: Sequence[Leaf], normalize: bool, scale_images: bool = True) -> None:
+    def __init__(
+        self,
+        leaves: Sequence[Leaf],
+        normalize: bool,
+        scale_images: bool = True,
+        normalize_images: bool = False,
+    ) -> None:
         super().__init__()
         self._vectors = [(x.key, x.shape) for x in leaves if x.kind == "vector"]
         self._discrete = [(x.key, len(x.shape)) for x in leaves if x.kind == "discrete"]
         self.one_hots = nn.ModuleList(OneHot(x.space) for x in leaves if x.kind == "discrete")
         vector_width = sum(math.prod(shape) for _, shape in self._vectors)
         self.moments = RunningMoments(vector_width) if normalize and vector_width else None
+        self._ready = [x.key for x in leaves if x.kind == "features"]
         self._images = [x.key for x in leaves if x.kind == "image"]
         convolutions = [
-            Convolutions(x.shape, x.space if scale_images else None) for x in leaves if x.kind == "image"
+            Convolutions(x.shape, x.space if scale_images else None, normalize_images)
+            for x in leaves
+            if x.kind == "image"
         ]
         self.convolutions = nn.ModuleList(convolutions)
         self.width = vector_width + sum(sum(choice_counts(x.space)) for x in leaves if x.kind == "discrete")
         self.width += sum(stack.width for stack in convolutions)
+        self.width += sum(x.shape[0] for x in leaves if x.kind == "features")
 
     def vectors(self, observations: Mapping[str, Tensor]) -> Tensor:
         return _join([_flatten(observations[key], len(shape)).float() for key, shape in self._vectors])
 
+    def normalizers(self) -> list[RunningMoments]:
+        found = [self.moments, *(cast(Convolutions, stack).moments for stack in self.convolutions)]
+        return [moments for moments in found if moments is not None]
+
+    def statistics(self, batch: Mapping[str, Tensor], played: Tensor | None) -> list[Tensor]:
+        """The sums for each of `normalizers`, over the steps that were `played`."""
+        sums = []
+        if self.moments is not None:
+            rows = self.vectors(batch)
+            sums.append(self.moments.sums(rows.flatten(0, -2) if played is None else rows[played]))
+        for key, stack in zip(self._images, cast(list[Convolutions], self.convolutions), strict=True):
+            if stack.moments is not None:
+                images = batch[key] if played is None else batch[key][played]
+                sums.append(stack.sums(images, stack.moments))
+        return sums
+
     def forward(self, observations: Mapping[str, Tensor]) -> Tensor:
-        parts = []
+        parts = [observations[key] for key in self._ready]
         if self._vectors:
             vectors, moments = self.vectors(observations), self.moments
             parts.append(vectors if moments is None else moments(vectors))
@@ -84,7 +111,7 @@ class Convolutions(nn.Module):
     low: Tensor | None
     span: Tensor
 
-    def __init__(self, shape: tuple[int, ...], bounds: Any = None) -> None:
+    def __init__(self, shape: tuple[int, ...], bounds: Any = None, normalize: bool = False) -> None:
         super().__init__()
         self._dimensions = len(shape)
         self._channels_last = len(shape) > 2 and shape[-1] < shape[-3]
@@ -96,6 +123,7 @@ class Convolutions(nn.Module):
             low, high = (self._planes(torch.tensor(side)).float() for side in (bounds.low, bounds.high))
             self.register_buffer("low", low, persistent=False)
             self.register_buffer("span", (high - low).clamp_min(1), persistent=False)
+        self.moments = RunningMoments(channels * height * width) if normalize else None
         self.layers = nn.Sequential()
         for filters, kernel, stride in next(stack for side, stack in _STACKS if min(height, width) >= side):
             layer = nn.Conv2d(channels, filters, kernel, stride)
@@ -106,9 +134,23 @@ class Convolutions(nn.Module):
         self.width = channels * height * width
 
     def forward(self, images: Tensor) -> Tensor:
-        flat = self._planes(images).float()
-        scaled = flat / 255 if self.low is None else (flat - self.low) / self.span
+        scaled = self._scaled(images)
+        if self.moments is not None:
+            # In place, because new memory of this size costs more than the arithmetic.
+            channels, *sides = self._shape
+            shift, scale = (
+                x.view(*sides, channels).movedim(-1, 0) for x in (self.moments.shift, self.moments.scale)
+            )
+            scaled = scaled.sub_(shift).mul_(scale).clamp_(-CLIP, CLIP)
         return self.layers(scaled).reshape(*images.shape[: -self._dimensions], self.width)
+
+    def sums(self, images: Tensor, moments: RunningMoments) -> Tensor:
+        parts = images.reshape(-1, *images.shape[-self._dimensions :]).split(_IMAGES_AT_ONCE)
+        return cast(Tensor, sum(moments.sums(self._scaled(part).movedim(1, -1).flatten(1)) for part in parts))
+
+    def _scaled(self, images: Tensor) -> Tensor:
+        flat = self._planes(images).to(torch.float32, copy=True)
+        return flat.div_(255) if self.low is None else (flat - self.low) / self.span
 
     def _planes(self, images: Tensor) -> Tensor:
         flat = (images.movedim(-1, -3) if self._channels_last else images).reshape(-1, *self._shape)

@@ -34,6 +34,7 @@ def hand_over(source: ActorCritic, agent: TensorDictAgent, run: str) -> None:
     lacks = {
         "--activation relu": set(shape.activation) != {"relu"},
         "--core mlp": source.is_recurrent,
+        "--no-normalize-images": shape.normalize_images and spaces.has_images,
         "--squash-mean": spaces.continuous and not (shape.squash_mean and shape.scale_actions),
     }
     if missing := [flag for flag, is_missing in lacks.items() if is_missing]:

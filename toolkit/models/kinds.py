@@ -8,6 +8,7 @@ from toolkit.config.base import require_trust
 from toolkit.errors import InputError
 from toolkit.models.actor_critic import ActorCritic
 from toolkit.models.agent import Agent
+from toolkit.models.team import Team
 from toolkit.models.tensordict_agent import TensorDictAgent
 
 _OUR_OWN = re.compile(r"toolkit\.recipes\.[a-z]\w*:make_policy")
@@ -15,9 +16,9 @@ _OUR_OWN = re.compile(r"toolkit\.recipes\.[a-z]\w*:make_policy")
 
 def rebuilt_agent(description: dict[str, Any], code: Mapping[str, Any], trust_code: bool) -> Agent:
     """`code` is the `network` or `encoder` that the user gave, in place of those that it names."""
-    if "kind" not in description:
+    if description.get("kind") in (None, "team"):
         require_trust(description["architecture"], code, trust_code)
-        return ActorCritic.from_description(description, **code)
+        return (Team if "kind" in description else ActorCritic).from_description(description, **code)
     if description["kind"] != "tensordict":
         raise InputError(
             f"This run's agent is of a kind, {description['kind']!r}, that only its script can open."

@@ -34,8 +34,8 @@ class NumpyActor:
         if type(network) is not Towers or network.trunk is not None or model.device.type != "cpu":
             return False
         return (
-            all(leaf.kind == "vector" for leaf in model.spaces.leaves)
-            and not (architecture.critic_keys or architecture.squash_mean)
+            all(leaf.kind == "vector" for leaf in model.actor_leaves)
+            and not architecture.squash_mean
             and all(type(layer) in (nn.Linear, *_ACTIVATIONS) for layer in network.actor)
             and envs * max(weight.numel() for weight in network.actor.parameters()) <= _LARGEST_PRODUCT
         )
@@ -44,7 +44,8 @@ class NumpyActor:
         if self._first_weight.data_ptr() != self._address:  # a `Learner` moves the weights into one tensor
             self._address, self._layers = self._first_weight.data_ptr(), self._read_layers()
         spaces = self._model.spaces
-        parts = [array.reshape(len(array), -1) for array in (observations[x.key] for x in spaces.leaves)]
+        arrays = (observations[leaf.key] for leaf in self._model.actor_leaves)
+        parts = [array.reshape(len(array), -1) for array in arrays]
         values = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
         for layer in self._layers:
             values = layer(values)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from toolkit.errors import InputError
 from toolkit.models.architecture import Architecture
+from toolkit.models.encoders import Encoder
 from toolkit.models.towers import linear
 from toolkit.spaces import Spaces
 
@@ -23,13 +24,14 @@ class Siamese(nn.Module):
         leaves = {leaf.key: leaf for leaf in spaces.leaves}
         if leaves.keys() != {_HISTORY, _GOAL, _SCENE}:
             raise InputError("--network siamese needs observations with history, goal and scene. Use towers.")
-        if len(architecture.hidden) != 3 or architecture.core != "mlp" or architecture.normalize:
-            raise InputError("--network siamese needs three --hidden widths, --core mlp and --no-normalize.")
+        if len(architecture.hidden) != 3 or architecture.core != "mlp":
+            raise InputError("--network siamese needs three --hidden widths and --core mlp.")
         if architecture.encoder or architecture.critic_keys:
             raise InputError("--network siamese takes neither --encoder nor --critic-keys. Use towers.")
         embedding, fused, head = architecture.hidden
         features, times = leaves[_HISTORY].shape
         scenes = int(leaves[_SCENE].space.n) if architecture.scene_heads else 1
+        self.encoder = Encoder([leaves[_HISTORY]], architecture.normalize)  # a goal is a view like any other
         self.embed = linear(features * times, embedding)
         self.fuse = linear(2 * embedding, fused)
         self.heads = nn.ModuleList(linear(fused, head) for _ in range(scenes))
@@ -48,6 +50,7 @@ class Siamese(nn.Module):
 
     def _features(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         both = torch.stack([inputs[_HISTORY].flatten(-2), inputs[_GOAL].flatten(-2)], -2)
+        both = both if self.encoder.moments is None else self.encoder.moments(both)
         fused = self.fuse(self.embed(both).relu().flatten(-2)).relu()
         return [head(fused).relu() for head in self.heads]
 

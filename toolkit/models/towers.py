@@ -36,14 +36,11 @@ class Towers(nn.Module):
         public = [leaf for leaf in spaces.leaves if leaf not in private]
         if not public or (private and not architecture.critic):
             raise InputError("--critic-keys needs a recipe with a critic, and must leave the actor a key.")
+        scaling = (architecture.normalize, architecture.scale_images, architecture.normalize_images)
         self.encoder: Encoder | CustomEncoder = (
-            CustomEncoder(architecture.encoder, public)
-            if architecture.encoder
-            else Encoder(public, architecture.normalize, architecture.scale_images)
+            CustomEncoder(architecture.encoder, public) if architecture.encoder else Encoder(public, *scaling)
         )
-        self.critic_encoder = (
-            Encoder(private, architecture.normalize, architecture.scale_images) if private else None
-        )
+        self.critic_encoder = Encoder(private, *scaling) if private else None
         widths = [self.encoder.width, *architecture.hidden]
         is_recurrent = architecture.core != "mlp"
         head_widths = [architecture.core_size if is_recurrent else widths[-1], *architecture.head_hidden]

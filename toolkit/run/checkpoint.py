@@ -23,7 +23,8 @@ _TOO_LARGE = "it has more than the 256 MiB that a checkpoint may have besides it
 _REQUIRED = {"recipe", "config", "model", "model_state_dict", "optimizer_state_dict", "frames", "epochs"}
 _PLAIN = (type(None), bool, int, float, complex, str, torch.Size, torch.dtype, torch.device)
 # Names in `tracked` that no keyword can take.
-ENV_TRANSFORMS, LEARNERS_LOSS = "env.transforms", "learner.loss"
+ENV_TRANSFORMS = "env.transforms"
+EVOLVED = "evolved"  # in a population's fork: the old and the new value of each setting that it changed
 Checkpoint = dict[str, Any]
 
 

@@ -229,7 +229,9 @@ class Keeper:
         summary |= {
             name: checkpoint[name] for name in ("frames", "wall_s", "epochs", "recipe", "best_return")
         }
-        summary["compiled"] = getattr(self._state.tracked.get("learner"), "compiled", False)
+        summary["compiled"] = any(
+            getattr(part, "compiled", False) is True for part in self._state.tracked.values()
+        )
         self._folder.write_summary(summary | details | self._machine)
 
     def _draw(self) -> None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from tensordict import TensorDict
@@ -13,19 +13,20 @@ from tensordict import TensorDict
 from toolkit.collect import Collected, Collector
 from toolkit.config.base import BaseConfig, asked_ranks, without_effect
 from toolkit.config.fields import settings_of
+from toolkit.config.groups import TeamSettings
 from toolkit.envs import EnvSource
 from toolkit.envs.scores import NORMALIZED
 from toolkit.errors import InputError, WorkerFailed, notice
 from toolkit.graphs.gpu import upload
 from toolkit.learn import Learner, OffPolicyConfig
 from toolkit.learn.waiting import around_compiling
-from toolkit.models import ActorCritic, Agent, TensorDictAgent
+from toolkit.models import ActorCritic, Agent, Team, TensorDictAgent
 from toolkit.models.normalizer import Standardizer
 from toolkit.parallel.group import Group
 from toolkit.parallel.isolation import go_home, process_kept, seed_globals
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.parallel.watchdog import watching
-from toolkit.run.checkpoint import ENV_TRANSFORMS, LEARNERS_LOSS, Checkpoint, as_numpy, storable
+from toolkit.run.checkpoint import ENV_TRANSFORMS, Checkpoint, as_numpy, storable
 from toolkit.run.collecting import Collecting
 from toolkit.run.folder import RunFolder
 from toolkit.run.gaps import warn_of_gaps
@@ -39,6 +40,7 @@ from toolkit.run.state import RunState
 from toolkit.run.stopping import Stopping
 from toolkit.run.stored import evaluation_env, require_fit, restore_transforms
 from toolkit.run.warm_start import warm_start
+from toolkit.spaces.team import TeamSpaces
 
 EachBatch = Callable[["Run"], object]
 """The type of `each_batch`."""
@@ -71,6 +73,7 @@ class Run:
             raise InputError(f"{config.recipe} has one learner, so it cannot run under torchrun.")
         best = pick_device(config.device)
         self.env = EnvSource.from_settings(vars(config))
+        _require_kind(config, self.env)
         if (
             config.device == "auto"
             and best.type == "cuda"
@@ -137,6 +140,11 @@ class Run:
         torch.manual_seed(derive_seed(self._config.seed, Stream.WEIGHTS))  # the same on every rank
         return ActorCritic.from_config(self.env.spaces, self._config).to(self.device)
 
+    def make_team(self) -> Team:
+        """The same for an env with several agents, from a `TeamConfig`."""
+        torch.manual_seed(derive_seed(self._config.seed, Stream.WEIGHTS))
+        return Team.from_config(cast(TeamSpaces, self.env.spaces), self._config).to(self.device)
+
     def make_agent(self, make_policy: Callable[..., Any], **arguments: Any) -> TensorDictAgent:
         """An agent on this run's device, whose policy is `make_policy(run.env.spaces, **arguments)`.
 
@@ -155,8 +163,7 @@ class Run:
         Track a loss that has networks of its own, unless a `Learner` trains it.
         """
         parts = {"model": model, **({} if learner is None else {"learner": learner}), **others}
-        if isinstance(learner, Learner):
-            parts[LEARNERS_LOSS] = learner._loss_state
+        parts |= {f"{name}.loss": own._loss_state for name, own in parts.items() if isinstance(own, Learner)}
         if self.env.transforms and self.env.transforms.is_shared:
             parts[ENV_TRANSFORMS] = self.env.transforms
         self._state.track(parts, self._fetch_page)
@@ -382,6 +389,16 @@ class Run:
 def _train_as_other_rank(train: Callable[[Any], Any], env: EnvSource, config: BaseConfig) -> None:
     env.register_here()
     train(config)
+
+
+def _require_kind(config: BaseConfig, env: EnvSource) -> None:
+    has_agents, trains_team = isinstance(env.spaces, TeamSpaces), isinstance(config, TeamSettings)
+    if has_agents and not trains_team:
+        raise InputError(
+            f"{env.name} has several agents, and {config.recipe} trains one. Use the recipe mappo."
+        )
+    if trains_team and not has_agents:
+        raise InputError(f"{config.recipe} needs a PettingZoo env, and {env.name} has one agent. Use ppo.")
 
 
 def _rank_count(config: BaseConfig) -> int:

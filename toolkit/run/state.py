@@ -1,8 +1,9 @@
 """Everything that a checkpoint holds, gathered from and restored to the live objects."""
 
 import dataclasses
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from toolkit.errors import InputError, notice
 from toolkit.learn import Replay, ReplayMemory
 from toolkit.learn.off_policy.replay import Shelf
 from toolkit.models import Agent
-from toolkit.run.checkpoint import Checkpoint, as_numpy, require_finite, storable
+from toolkit.run.checkpoint import EVOLVED, Checkpoint, as_numpy, require_finite, storable
 from toolkit.run.metrics import Metrics
 
 
@@ -98,6 +99,8 @@ class RunState:
         states = stored["tracked"] | {"model": stored["model_state_dict"]}
         states |= {"learner": stored["optimizer_state_dict"]} if stored["optimizer_state_dict"] else {}
         for name, part in parts.items():
+            if EVOLVED in stored and name in states and name != "model" and not _is_bulky(part):
+                states[name] = _evolved(states[name], part.state_dict(), stored[EVOLVED].values())
             try:
                 if name in states:
                     part.load_state_dict(states[name], *[fetch] * isinstance(part, Replay))
@@ -146,6 +149,19 @@ class RunState:
             return checkpoint | {"tracked": checkpoint["tracked"] | states, "pages": pages}
 
         return add
+
+
+def _evolved(saved: Any, fresh: Any, changes: Collection[Sequence[float]]) -> Any:
+    """`saved`, less the old settings that it would bring back, such as an optimiser's learning rate."""
+    if isinstance(saved, dict) and isinstance(fresh, Mapping):
+        return {key: _evolved(value, fresh.get(key), changes) for key, value in saved.items()}
+    if isinstance(saved, list) and isinstance(fresh, list) and len(saved) == len(fresh):
+        return [_evolved(*pair, changes) for pair in zip(saved, fresh, strict=True)]
+    if all(isinstance(x, float) or (isinstance(x, torch.Tensor) and not x.ndim) for x in (saved, fresh)):
+        for change in changes:
+            if all(math.isclose(x, y, rel_tol=1e-6) for x, y in zip((saved, fresh), change, strict=True)):
+                return fresh
+    return saved
 
 
 def _is_bulky(part: Any) -> bool:

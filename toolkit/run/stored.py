@@ -10,9 +10,10 @@ from toolkit.config.fields import Setting, check_all
 from toolkit.config.files import from_stored, layered
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError
-from toolkit.models import Agent, Policy
+from toolkit.models import Agent, Policy, Team
 from toolkit.models.deployed import Normalizers
 from toolkit.models.kinds import rebuilt_agent, unread_keys
+from toolkit.models.team_policy import TeamPolicy
 from toolkit.parallel.isolation import process_kept
 from toolkit.run.checkpoint import ENV_TRANSFORMS, Checkpoint
 from toolkit.run.evaluation import play_episodes
@@ -37,11 +38,13 @@ def load_policy(
     """The policy in a run folder or a checkpoint file. It needs no env. `seed` seeds its sampling.
 
     A run with your own `network` or `encoder` needs that given again, or `trust_code` to import it by name.
-    For a `TensorDictAgent`, `network` is the function that makes its policy.
+    For a `TensorDictAgent`, `network` is the function that makes its policy. A team's policy takes and gives
+    dicts by agent.
     """
     given, trust_code = with_own_code(run, {"network": network, "encoder": encoder}, trust_code)
     stored = open_checkpoint(run, checkpoint)
-    policy = Policy(stored_model(stored, device, given, trust_code), seed)
+    model = stored_model(stored, device, given, trust_code)
+    policy = TeamPolicy(model, seed) if isinstance(model, Team) else Policy(model, seed)
     policy._normalizers = stored_normalizers(stored)
     return policy
 

@@ -22,7 +22,7 @@ def warm_start(model: Agent, run: str, env: EnvSource, report: bool) -> None:
     except InputError:
         notice(f"warning: {run} saved the state of transforms that this env lacks, so that is not loaded.")
     theirs = checkpoint["model_state_dict"]
-    if isinstance(model, TensorDictAgent) and "architecture" in checkpoint["model"]:
+    if isinstance(model, TensorDictAgent) and "kind" not in checkpoint["model"]:
         hand_over(cast(ActorCritic, stored_model(checkpoint, "cpu", {}, trust_code=False)), model, run)
         return notice(f"Loaded from {run}: its policy. The critics start afresh.") if report else None
     if report and isinstance(model, ActorCritic) and "architecture" in checkpoint["model"]:

@@ -29,7 +29,7 @@ _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 class Leaf:
     key: str
     path: Path
-    kind: Literal["vector", "image", "discrete"]
+    kind: Literal["vector", "image", "discrete", "features"]  # the last are read as they are
     space: Any
     dtype: np.dtype
 
@@ -183,7 +183,7 @@ class Spaces:
     def empty_observations(self, *batch: int) -> Arrays:
         arrays = {leaf.key: np.zeros((*batch, *leaf.shape), leaf.dtype) for leaf in self.leaves}
         for key, (low, high) in self.discrete_ranges.items():
-            arrays[key][:] = np.clip(0, low, high)
+            arrays[key][...] = np.clip(0, low, high)
         return arrays | {MASK: np.ones((*batch, sum(self.choices)), bool)} if self.masked else arrays
 
     def check_observation(self, observation: Any, leaves: Sequence[Leaf] | None = None) -> None:
@@ -271,6 +271,14 @@ def choice_counts(space: Any) -> list[int]:
     return [int(space.n)] if isinstance(space, spaces.Discrete) else []
 
 
+def has_key(space: spaces.Space, key: str) -> bool:
+    return any(_is_under(path, key) for path, _ in _leaves(space))
+
+
+def _is_under(path: Path, key: str) -> bool:
+    return f"{_name(path)}/".startswith(f"{key}/")
+
+
 def _size(space: Any) -> int:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return sum(choice_counts(space))
@@ -294,7 +302,7 @@ def _name(path: Path) -> str:
 
 
 def _under(keys: Sequence[str], paths: list[Path], flag: str) -> set[Path]:
-    matches = {key: {path for path in paths if f"{_name(path)}/".startswith(f"{key}/")} for key in keys}
+    matches = {key: {path for path in paths if _is_under(path, key)} for key in keys}
     for key, found in matches.items():
         if not found:
             names = [_name(path) for path in paths if path]

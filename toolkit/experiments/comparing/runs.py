@@ -130,6 +130,8 @@ def _run_folders(path: Path, warnings: list[str]) -> Iterator[RunFolder]:
         elif {"metrics.jsonl", "summary.json", "best.pt"} & {*files, *children} or folder.checkpoints():
             children.clear()
             yield folder
+        elif "population.json" in files and folder.path != path:
+            children.clear()  # its winner is in best/
         elif "search.json" in files and "search" in children:
             children.remove("search")
             warnings.append(

@@ -1,4 +1,4 @@
-"""From seeds, a grid or a search to trials."""
+"""From seeds, a grid, a search or a population to trials."""
 
 import hashlib
 import importlib
@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,18 +14,21 @@ from types import ModuleType
 from typing import Any
 
 from toolkit.config.base import BaseConfig
-from toolkit.config.fields import Setting, check_all
+from toolkit.config.fields import Setting, check_all, settings_of
 from toolkit.config.files import layered, to_stored, user_path
 from toolkit.config.user_code import import_module
+from toolkit.envs.returns import takes
 from toolkit.errors import InputError, notice, require_extra
 from toolkit.experiments.comparing.runs import shown
-from toolkit.experiments.sweeping.pool import placements, run_trials
+from toolkit.experiments.sweeping.genes import named
+from toolkit.experiments.sweeping.pool import Machines, run_trials
+from toolkit.experiments.sweeping.population import Population
 from toolkit.experiments.sweeping.trial import Trial
 from toolkit.experiments.tables import aligned
 from toolkit.parallel import forkserver
 from toolkit.run.folder import RunFolder
 
-_MOST_RUNS = 100_000
+_MOST_RUNS, _THREE_SEEDS = 100_000, (1, 2, 3)
 _SET_BY_THE_SWEEP = {"seed": "Use --seeds.", "resume": "It always resumes.", "out": "It names the runs."}
 
 
@@ -36,6 +39,7 @@ class Sweep:
     Attributes:
         path: The folder to give to `compare`.
         runs: For each run, its `path`, the `settings` that the sweep chose, `status`, `score` and `error`.
+            Of a population there is the winner, with its last settings.
         best: After a search, the winning settings. `runs` then confirm them on fresh seeds.
     """
 
@@ -56,12 +60,16 @@ def sweep(
     recipe: str | ModuleType,
     *,
     out: str | Path,
-    seeds: Sequence[int] = (1, 2, 3),
+    seeds: Sequence[int] = _THREE_SEEDS,
     grid: Mapping[str, Sequence[Any]] | None = None,
     search: Mapping[str, str | Sequence[Any]] | None = None,
     trials: int = 20,
     jobs: int | None = None,
     config: str | Path | None = None,
+    population: int | None = None,
+    evolve: Sequence[str] | Mapping[str, str | None] | None = None,
+    every: int | None = None,
+    ray: bool | None = None,
     **settings: Any,
 ) -> Sweep:
     """Train every combination in `grid` on every seed. Called again, it goes on where it stopped.
@@ -69,63 +77,123 @@ def sweep(
     Args:
         recipe: A recipe's name, the file of a copied one, or a module with `Config` and `train`.
         out: The folder for all the runs.
-        seeds: One run is made for each.
+        seeds: One run is made for each, or one population. By default there is one population.
         grid: The values to try for each setting. `env_kwargs.NAME` reaches one of the env's arguments.
         search: In place of a grid, what Optuna may choose from: a list, `"LOW:HIGH"` or `"LOW:HIGH:log"`.
         trials: How many settings a search tries.
         jobs: How many runs go at once. By default, as many as the cores can keep busy.
         config: A TOML file of settings, beneath `settings`.
+        population: In place of a grid, train this many members, and copy the best over the worst.
+        evolve: The settings that a copy changes. `"NAME=LOW:HIGH:log"`, or a dict, gives a starting range.
+        every: The frames that each member trains between replacements.
+        ray: Run the trials on the Ray cluster at `RAY_ADDRESS`, or on one that is started here.
         **settings: The recipe's other settings, the same for every run.
     """
     forkserver.start()
-    if (
-        count := math.prod(len(x) for x in [seeds, *(grid or {}).values()] if isinstance(x, Sequence))
-    ) > _MOST_RUNS:
+    module = open_recipe(recipe)
+    newer = {"population": population, "evolve": evolve, "every": every, "ray": ray}
+    for name in newer.keys() & settings_of(module.Config):  # the recipe's own setting keeps its name
+        settings |= {} if (value := newer.pop(name)) is None else {name: value}
+    evolves = any(newer.get(name) is not None for name in ("population", "evolve", "every"))
+    seeds = _checked_seeds(seeds[:1] if evolves and seeds is _THREE_SEEDS else seeds, grid)
+    jobs = Setting("jobs", int | None, None, least=1, most=1_024).check(jobs)
+    if bool(grid) + bool(search) + evolves > 1:
+        raise InputError(
+            "Give one of --grid, --search and --population. A search takes lists of values too, and --evolve "
+            "takes ranges."
+        )
+    grid, search = ({_lowered(k): v for k, v in table.items()} if table else None for table in (grid, search))
+    path, best = user_path(out), None
+    with ExitStack() as held:
+
+        def begin() -> Machines:
+            """Once the input has been checked."""
+            _claim(path, held)
+            return held.enter_context(closing(_machines(jobs, bool(newer.get("ray")))))
+
+        if evolves:
+            populations = _populations(module, config, settings, newer, seeds, path)
+            machines = begin()
+            return Sweep(path / "best", [own.run(machines) for own in populations])
+        plan = _Plan(module, config, settings, [*(grid or search or ())])
+        if not search:
+            runs, points = _grid_trials(plan, _grid_points(grid or {}), seeds, path)
+            machines = begin()
+        else:
+            require_extra("--search", "search", "optuna")
+            from toolkit.experiments.sweeping.search import Search
+
+            count = Setting("trials", int, 0, least=1, most=_MOST_RUNS).check(trials)
+            searching = Search(search, plan.trial, path, seeds)
+            name, best = searching.run(count, machines := begin())
+            notice(f"Confirming the winner on seeds {', '.join(map(str, seeds))}.")
+            path = path / f"winner-{name}"
+            runs, points = _grid_trials(plan, {"": best}, seeds, path)
+        slots = machines.slots([run.config for run in runs], sum(run.status == "waiting" for run in runs))
+        run_trials(runs, slots, machines, len(runs), sum(run.config.frames for run in runs))
+    if all(run.is_bad_input for run in runs):
+        raise InputError(runs[0].error)
+    described = [
+        {"path": run.path, "settings": point, "status": run.status, "score": run.score, "error": run.error}
+        for run, point in zip(runs, points, strict=True)
+    ]
+    return Sweep(path, sorted(described, key=lambda run: str(run["path"].parent)), best)
+
+
+def _checked_seeds(seeds: Sequence[int], grid: Mapping[str, Sequence[Any]] | None) -> Sequence[int]:
+    count = math.prod(len(x) for x in [seeds, *(grid or {}).values()] if isinstance(x, Sequence))
+    if count > _MOST_RUNS:
         raise InputError(
             f"The sweep has {count:,} runs, and {_MOST_RUNS:,} is the most. Give fewer seeds or values."
         )
     seeds = Setting("seeds", tuple[int, ...], (), least=0).check(
         list(seeds) if isinstance(seeds, range) else seeds
     )
-    jobs = Setting("jobs", int | None, None, least=1, most=1_024).check(jobs)
     if not seeds or len(set(seeds)) < len(seeds):
         raise InputError("--seeds takes one or more seeds, each once.")
-    if grid and search:
-        raise InputError("Give --grid or --search, not both. A search takes lists of values too.")
-    grid, search = ({_lowered(k): v for k, v in table.items()} if table else None for table in (grid, search))
-    plan, best, path = (
-        _Plan(open_recipe(recipe), config, settings, [*(grid or search or ())]),
-        None,
-        user_path(out),
-    )
-    with ExitStack() as held:
-        if search:
-            require_extra("--search", "search", "optuna")
-            from toolkit.experiments.sweeping.search import Search
+    return seeds
 
-            count = Setting("trials", int, 0, least=1, most=_MOST_RUNS).check(trials)
-            searching = Search(search, plan.trial, path, seeds)
-            _claim(path, held)
-            name, best = searching.run(count, jobs)
-            notice(f"Confirming the winner on seeds {', '.join(map(str, seeds))}.")
-            path, points = path / f"winner-{name}", {"": best}
-        else:
-            points = _grid_points(grid or {})
-        chosen = [(name, point | {"seed": seed}) for seed in seeds for name, point in points.items()]
-        runs = [plan.trial(point, path / name / f"seed-{point['seed']}") for name, point in chosen]
-        if len({repr(vars(run.config)) for run in runs}) < len(runs):
-            raise InputError("--grid gives one value twice. Give each once.")
-        if not search:
-            _claim(path, held)
-        slots = placements([run.config for run in runs], jobs, sum(run.status == "waiting" for run in runs))
-        run_trials(runs, slots, len(runs), sum(run.config.frames for run in runs))
-    if all(run.is_bad_input for run in runs):
-        raise InputError(runs[0].error)
-    described = [
-        {"path": run.path, "settings": point, "status": run.status, "score": run.score, "error": run.error}
-        for run, (_, point) in zip(runs, chosen, strict=True)
-    ]
-    return Sweep(path, sorted(described, key=lambda run: str(run["path"].parent)), best)
+
+def _machines(jobs: int | None, on_ray: bool) -> Machines:
+    if not on_ray:
+        return Machines(jobs)
+    require_extra("--ray", "ray", "ray")
+    from toolkit.experiments.sweeping.on_ray import RayMachines
+
+    return RayMachines(jobs)
+
+
+def _populations(
+    recipe: Any,
+    file: str | Path | None,
+    settings: dict[str, Any],
+    options: Mapping[str, Any],
+    seeds: Sequence[int],
+    path: Path,
+) -> list[Population]:
+    if any(options.get(name) is None for name in ("population", "evolve", "every")):
+        raise InputError(
+            "A population needs all three, as in --population 8 --evolve lr entropy --every 50k."
+        )
+    if not takes(recipe.train, "each_batch"):
+        raise InputError(
+            "A population stops its members through each_batch. Have train take it, and pass it to Run."
+        )
+    size = Setting("population", int, 0, least=2, most=1_024).check(options["population"])
+    every = Setting("every", int, 0, least=1).check(options["every"])
+    starts = named(options["evolve"])
+    plan = _Plan(recipe, file, settings, [name for name, start in starts.items() if start is not None])
+    return [Population(plan.trial, starts, size, every, seed, path) for seed in seeds]
+
+
+def _grid_trials(
+    plan: "_Plan", points: Mapping[str, dict[str, Any]], seeds: Sequence[int], path: Path
+) -> tuple[list[Trial], list[dict[str, Any]]]:
+    chosen = [(name, point | {"seed": seed}) for seed in seeds for name, point in points.items()]
+    runs = [plan.trial(point, path / name / f"seed-{point['seed']}") for name, point in chosen]
+    if len({repr(vars(run.config)) for run in runs}) < len(runs):
+        raise InputError("--grid gives one value twice. Give each once.")
+    return runs, [point for _, point in chosen]
 
 
 def _lowered(key: str) -> str:
@@ -159,7 +227,7 @@ class _Plan:
             if name.replace("-", "_") in self._settings:
                 raise InputError(f"{name} is both fixed and varied. Keep one.")
 
-    def trial(self, point: Mapping[str, Any], path: Path) -> Trial:
+    def trial(self, point: Mapping[str, Any], path: Path, until: int | None = None) -> Trial:
         settings = self._settings
         for key, value in point.items():
             name, _, inner = key.partition(".")
@@ -168,7 +236,7 @@ class _Plan:
             )
         make = self._recipe.Config
         config: BaseConfig = make.from_file(self._file, **settings) if self._file else make(**settings)
-        return Trial(self._recipe.train, config, path)
+        return Trial(self._recipe.train, config, path, until)
 
 
 def _grid_points(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,31 +10,51 @@ import torch
 from toolkit.config.base import BaseConfig, asked_ranks
 from toolkit.config.groups import CollectorSettings, WorkerSettings
 from toolkit.errors import notice
-from toolkit.experiments.sweeping.trial import Trial
+from toolkit.experiments.sweeping.trial import Trial, launch_here
 from toolkit.experiments.tables import printable
 from toolkit.parallel.processes import usable_cpus
 from toolkit.run.progress import Progress
 from toolkit.run.signals import Signals, Stopped
 
 
+class Machines:
+    """Where trials run: in processes here, `jobs` at once."""
+
+    def __init__(self, jobs: int | None) -> None:
+        self.jobs = jobs
+
+    def slots(self, configs: Sequence[BaseConfig], trials: int) -> list[dict[str, Any]]:
+        return placements(configs, self.jobs, trials)
+
+    def launch(self, job: bytes, log: Path) -> Any:
+        return launch_here(job, log)
+
+    def close(self) -> None:
+        """Each trial's process has ended by itself."""
+
+
 def placements(configs: Sequence[BaseConfig], jobs: int | None, trials: int) -> list[dict[str, Any]]:
     """For each trial that runs at once, the settings that keep it to its share of the machine."""
     cores = usable_cpus()
     ranks = max(asked_ranks(config) or 1 for config in configs)
-    busy = ranks * max(max(config.threads, _fixed_workers(config, cores)) for config in configs)
     takes_cards = all(config.device in ("auto", "cuda") for config in configs)
     card_groups = torch.cuda.device_count() // ranks if takes_cards else 0
-    count = max(1, min(trials, jobs or cores // busy))
+    count = max(1, min(trials, jobs or cores // cores_needed(configs)))
     slots: list[dict[str, Any]] = [{} for _ in range(count)]
     for index, slot in enumerate(slots):
         if card_groups:
             slot["device"] = f"cuda:{index % card_groups * ranks}"
-        if all(_leaves_workers_open(config) for config in configs):
+        if all(leaves_workers_open(config) for config in configs):
             slot["workers"] = max(1, min(cores // (count * ranks), *(config.envs for config in configs)))
     return slots
 
 
-def _leaves_workers_open(config: BaseConfig) -> bool:
+def cores_needed(configs: Sequence[BaseConfig]) -> int:
+    ranks, cores = max(asked_ranks(config) or 1 for config in configs), usable_cpus()
+    return ranks * max(max(config.threads, _fixed_workers(config, cores)) for config in configs)
+
+
+def leaves_workers_open(config: BaseConfig) -> bool:
     has_workers = isinstance(config, CollectorSettings) and config.collector not in ("inline", "device")
     return has_workers and vars(config)["workers"] is None
 
@@ -48,13 +69,15 @@ def _fixed_workers(config: BaseConfig, cores: int) -> int:
 def run_trials(
     trials: Iterable[Trial],
     slots: list[dict[str, Any]],
+    machines: Machines,
     count: int,
     frames: int,
     watch: Callable[[Trial], None] = lambda trial: None,
+    is_round: bool = False,
 ) -> None:
     """Takes the next of `count` trials whenever a slot is free. `watch` sees each often, and once it ends.
 
-    On a signal, the running trials save before this raises.
+    A population's round names only its failures. On a signal, the running trials save before this raises.
     """
     waiting, running, ended = iter(trials), dict[int, Trial](), list[Trial]()
     signals, progress = Signals(), None
@@ -64,20 +87,23 @@ def run_trials(
             for slot in set(range(len(slots))) - running.keys():
                 for trial in waiting:
                     if trial.status == "waiting":
-                        trial.start(slots[slot])
+                        trial.start(slots[slot], machines.launch)
                         running[slot] = trial
                         break
                     watch(trial)
                     ended.append(trial)
             done = sum(t.config.frames for t in ended) + sum(t.frames for t in running.values())
+            done = sum(trial.frames for trial in trials) if is_round else done
             if progress is None:
-                notice(f"{count} trials, {len(ended)} done already, {len(slots)} at a time.")
+                if not is_round:
+                    notice(f"{count} trials, {len(ended)} done already, {len(slots)} at a time.")
                 progress = Progress(done, frames)
             progress.update(done, {}, trials=f"{len(ended)}/{count}")
             if not running:
                 return
             with signals.interruptible():
-                wait([trial.process.sentinel for trial in running.values()], 0.25)
+                processes = (trial.process for trial in running.values())
+                wait([own.sentinel for own in processes if hasattr(own, "sentinel")], 0.25)
             for slot, trial in list(running.items()):
                 is_over = not trial.process.is_alive()
                 if signals.received is not None:  # the trials had it too, and have not failed
@@ -87,7 +113,8 @@ def run_trials(
                 if is_over:
                     ended.append(running.pop(slot))
                     score = "" if trial.score is None else f", score {trial.score:.5g}"
-                    notice(printable(f"{trial.path}: {trial.status}{score}. {trial.error}".strip()))
+                    if trial.error or not is_round:
+                        notice(printable(f"{trial.path}: {trial.status}{score}. {trial.error}".strip()))
     except Stopped:
         raise signals.exit() from None
     finally:

@@ -9,9 +9,9 @@ from typing import Any
 import optuna
 
 from toolkit.config.files import to_stored
-from toolkit.config.literals import parse_literal
 from toolkit.errors import InputError, notice
-from toolkit.experiments.sweeping.pool import placements, run_trials
+from toolkit.experiments.sweeping.pool import Machines, run_trials
+from toolkit.experiments.sweeping.ranges import parse_range
 from toolkit.experiments.sweeping.trial import Trial
 from toolkit.run.checkpoint import replacing
 
@@ -45,7 +45,7 @@ class Search:
         ]
         self._live: dict[Trial, tuple[Any, dict[str, Any]]] = {}
 
-    def run(self, count: int, jobs: int | None) -> tuple[str, dict[str, Any]]:
+    def run(self, count: int, machines: Machines) -> tuple[str, dict[str, Any]]:
         """Returns the number and the settings of the best trial."""
         self._records = self._load()
         count = max(count, len(self._records))
@@ -58,10 +58,10 @@ class Search:
             pruner=optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=3),
         )
         # TPE draws at random until five trials have ended, and pruning waits for three.
-        slots = placements(self._examples, jobs, count if jobs else max(2, count // _ROUNDS))
+        slots = machines.slots(self._examples, count if machines.jobs else max(2, count // _ROUNDS))
         if len(slots) > max(5, count // 2):
             notice(f"warning: with {len(slots)} trials at once, most are drawn at random. Lower --jobs.")
-        run_trials(self._trials(count), slots, count, count * self._examples[0].frames, self._watch)
+        run_trials(self._trials(count), slots, machines, count, count * self._examples[0].frames, self._watch)
         finished = [record for record in self._records if record["status"] == "finished"]
         if not finished:
             raise InputError(f"No trial of the search finished. {next(iter(self._records))['error']}")
@@ -147,13 +147,9 @@ class Search:
 def _distribution(name: str, values: str | Sequence[Any]) -> Any:
     if not isinstance(values, str) and isinstance(values, Sequence) and values:
         return optuna.distributions.CategoricalDistribution(range(len(values)))
-    try:
-        low, high, *scale = map(parse_literal, str(values).split(":"))
-        kind = "Int" if type(low) is type(high) is int else "Float"
-        if scale in ([], ["log"]) and low < high:
-            return getattr(optuna.distributions, f"{kind}Distribution")(low, high, log=bool(scale))
-    except (ValueError, TypeError):
-        pass
+    if found := parse_range(values):
+        kind = "Int" if type(found.low) is type(found.high) is int else "Float"
+        return getattr(optuna.distributions, f"{kind}Distribution")(found.low, found.high, log=found.log)
     raise InputError(
         f"--search {name} takes a list, LOW:HIGH, or LOW:HIGH:log with LOW above 0. It was given {values!r}."
     )

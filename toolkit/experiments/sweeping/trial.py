@@ -1,5 +1,6 @@
 """One run of a sweep, in a process of its own."""
 
+import functools
 import json
 import multiprocessing
 import os
@@ -25,10 +26,16 @@ from toolkit.run.metrics import Row, parse_rows
 
 
 class Trial:
-    """`status` is `waiting`, `running`, `finished`, `pruned` or `failed`."""
+    """`status` is `waiting`, `running`, `finished`, `pruned` or `failed`.
 
-    def __init__(self, train: Callable[[Any], Any], config: BaseConfig, path: Path) -> None:
+    With `until`, it has finished once it has stopped there, and a later trial may take the run further.
+    """
+
+    def __init__(
+        self, train: Callable[..., Any], config: BaseConfig, path: Path, until: int | None = None
+    ) -> None:
         self.config, self.path, self._train = config, path, train
+        self.budget, self.is_solved = min(until or config.frames, config.frames), False
         self._folder, self._log = RunFolder(path), path.with_name(f"{path.name}.log")
         self.rows: list[Row] = []
         self.score: float | None = None
@@ -41,16 +48,16 @@ class Trial:
 
     @property
     def frames(self) -> int:
-        return min(self.config.frames, int(self.rows[-1]["frames"])) if self.rows else 0
+        return min(self.budget, int(self.rows[-1]["frames"])) if self.rows else 0
 
-    def start(self, placement: dict[str, Any]) -> None:
+    def start(self, placement: dict[str, Any], launch: Callable[[bytes, Path], Any]) -> None:
         """`placement` is the settings that fit it to its share of the machine."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         settings = vars(self.config) | self._kept | placement | {"out": str(self.path), "resume": True}
-        job = cloudpickle.dumps((self._train, type(self.config), settings))
-        self.process = forkserver.CONTEXT.Process(target=_train, args=(job, self._log, dict(os.environ)))
-        with forkserver.launching():
-            self.process.start()
+        train = self._train
+        if self.budget < self.config.frames:
+            train = functools.partial(train, each_batch=functools.partial(_stop_at, self.budget))
+        self.process = launch(cloudpickle.dumps((train, type(self.config), settings)), self._log)
         self.status = "running"
 
     def poll(self) -> None:
@@ -85,8 +92,9 @@ class Trial:
     def _has_finished(self) -> bool:
         with suppress(OSError, ValueError, KeyError, TypeError):
             summary = json.loads(self._folder.summary.read_bytes())
-            spent = summary["status"] == "finished" and summary["frames"] >= self.config.frames
-            if spent or summary["status"] == "solved":
+            endings = ("finished", "stopped") if self.budget < self.config.frames else ("finished",)
+            self.is_solved = summary["status"] == "solved"
+            if self.is_solved or (summary["status"] in endings and summary["frames"] >= self.budget):
                 self.score = float(summary["evaluation"]["return_mean"])
                 return True
         return False
@@ -116,6 +124,18 @@ class Trial:
                 raise InputError(f"{self.path} was run with {flag(name)} {before}, not {wanted}. {advice}")
             if rebudgets and any(key.endswith("_schedule") and stored[key] == "linear" for key in stored):
                 notice(f"warning: other --frames move the schedule of {self.path} in mid-run.")
+
+
+def launch_here(job: bytes, log: Path) -> Any:
+    process = forkserver.CONTEXT.Process(target=_train, args=(job, log, dict(os.environ)))
+    with forkserver.launching():
+        process.start()
+    return process
+
+
+def _stop_at(frames: int, run: Any) -> None:
+    if run.frames >= frames:
+        run.stop()
 
 
 def _train(job: bytes, log: Path, environment: dict[str, str]) -> None:
