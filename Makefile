@@ -10,7 +10,7 @@ endif
 
 INSTALL := $(PYTHON) -m pip install --quiet --constraint .pins.txt --editable
 
-.PHONY: setup demo pages docs lint test test-all bench bench-systems bench-reliability bench-gpu scores
+.PHONY: setup demo pages docs lint test test-all bench bench-systems bench-reliability bench-gpu bench-navigation bench-population scores
 
 setup: $(READY)
 
@@ -56,6 +56,12 @@ bench-reliability: $(READY)
 
 bench-gpu: $(FULL)
 	$(PYTHON) -m tests.bench.gpu $(ARGS)
+
+bench-navigation: $(READY)
+	$(PYTHON) -m tests.bench.navigation $(ARGS)
+
+bench-population: $(READY)
+	$(PYTHON) -m tests.bench.population
 
 scores: $(FULL)
 	$(PYTHON) -m tests.bench.scores $(ARGS)

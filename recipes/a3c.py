@@ -6,12 +6,13 @@ python recipes/a3c.py --scenes data/ --targets bathroom_02:26,37
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 from torchrl.objectives import A2CLoss
 from torchrl.objectives.value import GAE
 
 from toolkit.collect import WorkerConfig
 from toolkit.config import Env, Optimizer, setting
-from toolkit.learn import Learner, add_values, explained_variance, standardize
+from toolkit.learn import Learner, add_values, explained_variance
 from toolkit.models import ActorCritic
 from toolkit.run import EachBatch, Hogwild, HogwildWorker, Result, Run, main
 
@@ -32,7 +33,9 @@ class Config(WorkerConfig):
     gae_lambda: float = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
     value_weight: float = setting(0.5, "Weight of the critic's squared error.", above=0)
     reduction: Literal["mean", "sum"] = setting("mean", "How the loss is joined over a rollout.")
-    standardize: bool = setting(False, "Standardise each rollout's advantages, which suits rare rewards.")
+    entropy_scales: tuple[float, ...] = setting(
+        (), "--entropy is multiplied by these, spread evenly over the run and joined by lines.", least=0
+    )
     shared_optimizer: bool = setting(
         True,
         "One set of optimiser statistics for all workers.",
@@ -42,7 +45,7 @@ class Config(WorkerConfig):
     )
 
 
-def make_learner(model: ActorCritic, config: Config) -> Learner:
+def make_learner(model: ActorCritic, config: Config) -> tuple[Learner, A2CLoss]:
     loss = A2CLoss(
         model.actor,
         model.critic,
@@ -53,18 +56,19 @@ def make_learner(model: ActorCritic, config: Config) -> Learner:
         functional=False,
     )
     # Halved, because the gradient and the step compile separately.
-    return Learner(model, loss, config, updates=config.frames // (config.envs * config.steps) // 2)
+    return Learner(model, loss, config, updates=config.frames // (config.envs * config.steps) // 2), loss
 
 
 def work(worker: HogwildWorker, config: Config) -> None:
     """Runs in each worker process."""
     advantage = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None)
-    learner = make_learner(worker.model, config)
+    learner, loss = make_learner(worker.model, config)
+    scales = config.entropy_scales or (1,)
     for batch in worker.batches(learner):  # each is played with a fresh copy of the shared weights
         lr = learner.schedule(worker.progress)
+        scale = np.interp(worker.progress, np.linspace(0, 1, len(scales)), scales)
+        loss.entropy_coeff.fill_(config.entropy * scale)
         batch = advantage(add_values(worker.model, batch))
-        if config.standardize:
-            batch["advantage"] = standardize(batch["advantage"], where=batch.get(("collector", "mask"), None))
         gradient, metrics = learner.gradient(batch)
         metrics |= learner.apply(gradient)  # clips it, and steps the shared weights
         worker.log(metrics, lr=lr, explained_variance=explained_variance(batch))
@@ -73,7 +77,7 @@ def work(worker: HogwildWorker, config: Config) -> None:
 def train(config: Config, each_batch: EachBatch | None = None) -> Result:
     with Run(config, each_batch=each_batch) as run:
         model = run.make_model()
-        learner = make_learner(model, config)
+        learner, _ = make_learner(model, config)
         workers = Hogwild(run.env, model, learner, config, work, config.shared_optimizer)
         run.track(model=model, learner=learner)
 

@@ -7,8 +7,20 @@ from tests.bench.measure import print_row, run_parts, run_python, spread
 from tests.bench.race import HEADER, race, timed, times
 from tests.bench.replay import replay_memory
 from tests.bench.to_score import lag, to_score
-from tests.bench.workloads import A2C, CARTPOLE, LANDER, LSTM, NARROW_SAC, PONG, WALKER, WIDE_SAC, Workload
+from tests.bench.workloads import (
+    A2C,
+    CARTPOLE,
+    LANDER,
+    LSTM,
+    NARROW_SAC,
+    PONG,
+    SPREAD,
+    WALKER,
+    WIDE_SAC,
+    Workload,
+)
 from toolkit.config.files import presets_of
+from toolkit.graphs.native import has_bfloat16
 
 SB3 = ("sb3", [{"threads": 1}, {"threads": 2}, {"vector": "subproc"}])
 INLINE = {"collector": "inline"}
@@ -65,9 +77,23 @@ def other_algorithms(rounds):
 
 def pixels(rounds):
     print_row(*HEADER, header=True)
-    ours = [INLINE | {"ranks": 2, "compile": "off"}]
-    peer = [{"threads": 2}, {"threads": 2, "vector": "subproc"}]
-    race(PONG, {"SB3": ("sb3", peer), "toolkit": ("ours", ours)}, rounds)
+    ours = INLINE | {"ranks": 2, "vectorized": True}
+    entrants = {
+        "SB3": ("sb3", [{"threads": 2, "vector": name} for name in ("ale", "subproc")]),
+        "toolkit": ("ours", [ours]),
+    }
+    if has_bfloat16():
+        entrants["toolkit, float32"] = ("ours", [ours | {"precision": "float32"}])
+    race(PONG, entrants, rounds)
+
+
+def agents(rounds):
+    print_row(*HEADER, header=True)
+    entrants = {
+        "stock TorchRL": ("stock_team", [{}, {"workers": 2}, {"parallel": True}]),
+        "toolkit": ("ours", [{"collector": name, "workers": 2} for name in ("sync", "async")]),
+    }
+    race(SPREAD, entrants, rounds)
 
 
 def off_policy(rounds):
@@ -140,6 +166,7 @@ if __name__ == "__main__":
         steady,
         other_algorithms,
         pixels,
+        agents,
         off_policy,
         replay_memory,
         throughput,

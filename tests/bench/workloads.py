@@ -11,7 +11,7 @@ class Workload(NamedTuple):
     minibatch: int
     epochs: int
     batches: int  # timed, after the warm-up
-    kind: str = "mlp"  # or a2c, lstm, cnn, rooms or sac
+    kind: str = "mlp"  # or a2c, lstm, cnn, rooms, team or sac
     width: int = 256  # of sac's two hidden layers
 
     @property
@@ -28,4 +28,5 @@ PONG = Workload("CNN PPO, Pong", "ALE/Pong-v5", 8, 128, 256, 4, batches=2, kind=
 SAC = Workload("SAC, Pendulum-v1", "Pendulum-v1", 1, 64, 256, 1, batches=12, kind="sac")
 NARROW_SAC = SAC._replace(name="SAC, 64x64, minibatch 128", minibatch=128, batches=16, width=64)
 WIDE_SAC = SAC._replace(name="SAC, 256x256, minibatch 256", batches=6)
+SPREAD = Workload("MAPPO, simple_spread", "mpe2.simple_spread_v3:parallel_env", 16, 64, 128, 8, 3, "team")
 ROOMS = Workload("PPO, navigation", "toolkit/Navigation-v0", 256, 32, 2048, 4, batches=3, kind="rooms")

@@ -39,7 +39,7 @@ def test_every_recipe_exports_and_its_run_is_unchanged(cli, run_of_each_recipe, 
 
 @pytest.mark.parametrize(("suffix", "core"), [("pt2", "gru"), ("onnx", "lstm")])
 def test_a_masked_recurrent_policy_plays_as_the_loaded_one_does(tmp_path, suffix, core):
-    keys = {"ignore_keys": ["note"], "critic_keys": ["secret"]}
+    keys = {"ignore_keys": ["note"], "critic_keys": ["secret"], "normalize_images": core == "lstm"}
     ppo.train(small_config(env=Everything, core=core, sequence=4, lr=0.03, out=tmp_path / "run", **keys))
     exported = toolkit.export(tmp_path / "run", tmp_path / f"policy.{suffix}")
     assert list(exported.inputs) == ["observation/image", "observation/state/vector", "action_mask", "state"]

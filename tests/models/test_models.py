@@ -1,13 +1,15 @@
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
+from tensordict import TensorDict
 from torch.distributions import Categorical, Independent, Normal
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from tests.helpers import collect, make_model, small_config
 from toolkit import InputError
-from toolkit.models import Policy
+from toolkit.models import ActorCritic, Policy
+from toolkit.models.architecture import Architecture
 from toolkit.models.distribution import ActionDistribution
 from toolkit.models.normalizer import RunningMoments
 from toolkit.spaces import Spaces
@@ -69,3 +71,32 @@ def test_a_policy_obeys_a_mask_and_checks_its_input():
         policy.act(np.zeros(6), mask=[0, 0, 0])
     with pytest.raises(InputError, match=r"shape \(1,\).*\(6,\)"):
         policy.act(np.zeros(1))
+
+
+def test_normalised_images_have_each_pixels_own_mean_and_spread():
+    spaces = Spaces(Box(0, 255, (2, 3, 4), np.uint8), Discrete(2))
+    model = ActorCritic(spaces, Architecture(normalize=False, normalize_images=True))
+    images = torch.randint(200, 220, (5, 20, 2, 3, 4), dtype=torch.uint8)
+    played, given = torch.arange(20).expand(5, 20) < 15, images.clone()
+    model.observe(TensorDict({"observation": images, ("collector", "mask"): played}, [5, 20]))
+    [stack], seen = model.network.encoder.convolutions, []
+    stack.layers.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    stack(images[played])
+    pixels = images[played].float()
+    torch.testing.assert_close(
+        seen[0], (pixels - pixels.mean(0)) / pixels.std(0, correction=0), atol=1e-3, rtol=0
+    )
+    assert images.equal(given)
+
+
+def test_the_siamese_network_standardises_a_goal_as_it_does_a_view():
+    views = Box(-np.inf, np.inf, (1, 1))
+    spaces = Spaces(Dict(history=views, goal=views, scene=Discrete(1)), Discrete(2))
+    model = ActorCritic(spaces, Architecture(network="siamese", hidden=(2, 2, 2), normalize_rewards=False))
+    columns = {"history": torch.tensor([[[8.0]], [[12.0]]]), "goal": torch.full((2, 1, 1), 16.0)}
+    columns |= {"scene": torch.zeros(2, dtype=torch.long)}
+    batch, seen = TensorDict({f"observation/{key}": value for key, value in columns.items()}, [2]), []
+    model.observe(batch)
+    model.network.embed.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    model(batch)
+    assert seen[0].flatten().tolist() == pytest.approx([-1, 3, 1, 3])

@@ -157,7 +157,7 @@ LEARNING = {
     "random_start": (False, {}),
     "mean_clip": (0.01, {}),
     "validation": (0.5, {}),
-    "standardize": (True, {}),
+    "entropy_scales": ((1, 50), {"compile": "on"}),
     "share": (False, {}),
     "critic": ("local", {}),
 }

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from toolkit.recipes import a2c, ppo, sac
+from toolkit.recipes import a2c, mappo, ppo, sac
 
 KINDS = {
     "mlp": {},
@@ -14,17 +14,20 @@ KINDS = {
     "lstm": {"core": "lstm", "hidden": (), "sequence": 32},
     "cnn": {"atari": True, "frame_stack": 4, "hidden": (512,), "activation": ("relu",)},
     "rooms": {"hidden": (512, 512)},
+    "team": {"env_kwargs": {"continuous_actions": True}, "hidden": (64, 64), "lr": 3e-4},
     "sac": {"warm_up": 0, "log_every": 0},
 }
 
 
 def train(work, batches, compiler=True, **changes):
     settings = {"preset": "none", "env": work.env, "envs": work.envs, "steps": work.steps}
-    recipe = {"a2c": a2c, "sac": sac}.get(work.kind, ppo)
+    recipe = {"a2c": a2c, "sac": sac, "team": mappo}.get(work.kind, ppo)
     settings |= {"normalize": False}
     if recipe is sac:
         settings |= {"hidden": [work.width] * 2, "minibatch": work.minibatch, "replay_ratio": work.minibatch}
     settings |= {"minibatch": work.minibatch, "epochs": work.epochs} if recipe is ppo else {}
+    if recipe is mappo:  # it counts each of the three agents' steps
+        settings |= {"minibatch": 3 * work.minibatch, "epochs": work.epochs}
     settings |= {
         "device": "cpu",
         "compile": "on",

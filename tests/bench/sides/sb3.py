@@ -58,6 +58,25 @@ class Pool(VecEnv):
     set_attr = env_method = env_is_wrapped = close = get_attr
 
 
+class Ale(Pool):
+    """ALE's own vector env, on all cores."""
+
+    def __init__(self, work):
+        options = {"autoreset_mode": "SameStep", "reward_clipping": False, "use_fire_reset": False}
+        self.pool = gymnasium.make_vec(f"ale_py:{work.env}", work.envs, **options)
+        VecEnv.__init__(self, work.envs, self.pool.single_observation_space, self.pool.single_action_space)
+
+    def step_wait(self):
+        observations, rewards, terminated, truncated, found = self.pool.recv()
+        ended, infos = terminated | truncated, [{} for _ in rewards]
+        for row in np.flatnonzero(ended):
+            infos[row] = {
+                "terminal_observation": found["final_obs"][row],
+                "TimeLimit.truncated": truncated[row],
+            }
+        return observations, rewards, ended, infos
+
+
 def atari(name):
     env = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(f"ale_py:{name}", frameskip=1))
     return gymnasium.wrappers.FrameStackObservation(env, 4)
@@ -65,8 +84,8 @@ def atari(name):
 
 def train(work, batches, vector="dummy", threads=1, library="sb3", device="cpu"):
     torch.set_num_threads(threads)
-    if vector == "envpool":
-        envs = Pool(work)
+    if vector in ("envpool", "ale"):
+        envs = (Ale if vector == "ale" else Pool)(work)
     else:
         name = f"toolkit.envs:{work.env}" if work.kind == "rooms" else work.env
         maker = functools.partial(atari if work.kind == "cnn" else gymnasium.make, name)
