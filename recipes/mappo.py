@@ -24,8 +24,6 @@ from toolkit.learn import (
 from toolkit.models import ActorCritic
 from toolkit.run import EachBatch, Result, Run, main
 
-LAGGING = ("async", "ray", "torchrl")
-
 
 @dataclass(frozen=True, kw_only=True)
 class Config(TeamConfig):
@@ -82,7 +80,7 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
         for joint in run.batches(collector):
             for name, batch in team.split(joint).items():  # a row for each of a policy's agents in each env
                 learner, batch = learners[name], add_values(team.policies[name], batch)
-                if config.collector in LAGGING:
+                if config.acts_ahead:
                     batch = gae_despite_lag(batch, config.gamma, config.gae_lambda)
                 else:
                     batch = advantage(batch)

@@ -23,8 +23,6 @@ from toolkit.learn import (
 )
 from toolkit.run import EachBatch, Result, Run, main
 
-LAGGING = ("async", "ray", "torchrl")
-
 
 @dataclass(frozen=True, kw_only=True)
 class Config(CollectorConfig):
@@ -41,7 +39,7 @@ class Config(CollectorConfig):
         True,
         "Learn from a batch that older weights played as if the present ones had.",
         before=False,
-        ignored=lambda config, run: config.collector not in LAGGING and "the collector does not act ahead",
+        ignored=lambda config, run: not config.acts_ahead and "the collector does not act ahead",
     )
     value_weight: float = setting(0.5, "Weight of the critic's squared error.", above=0)
     target_kl: float | None = setting(
@@ -91,7 +89,7 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
             loss.clip_epsilon.fill_(clip)
 
             batch = add_values(model, batch)
-            if config.lag_correction and config.collector in LAGGING:
+            if config.lag_correction and config.acts_ahead:
                 batch = gae_despite_lag(batch, config.gamma, config.gae_lambda)
             else:
                 batch = advantage(batch)

@@ -278,23 +278,23 @@ def test_the_runs_that_are_compared_repeat(train, recipe):
     assert trained_weights(train(recipe, {})) == trained_weights(train(recipe, {"seed": 1}))
 
 
-def check_at_a_pause(train, name, value):
+def check_at_a_pause(train, name, value, others):
     def resumed(settings):
         first = train("a3c", settings | {"eval_every": 1})
         a3c = recipe_module("a3c")
         out = shutil.copytree(first, first.with_name(f"{first.name}-{name}"))
-        a3c.train(a3c.Config(out=out, resume=True, frames=96))
+        a3c.train(a3c.Config(out=out, resume=True, frames=96, env=(TINY | settings)["env"]))
         return trained_weights(out)
 
-    assert resumed({name: value}) != resumed({})
+    assert resumed(others | {name: value}) != resumed(others)
 
 
 @pytest.mark.parametrize(("recipe", "name"), cases(LEARNING))
 def test_a_setting_changes_what_is_learnt(train, recipe, name):
     value, others = (LEARNING | OWN.get(recipe, {}))[name]
-    if recipe == "a3c" and name in ("stop_at", "normalize", "normalize_rewards"):
+    if recipe == "a3c" and name in ("stop_at", "normalize", "normalize_rewards", "normalize_images"):
         # These act only when the workers pause, which they do when the first part of a resumed run ends.
-        return check_at_a_pause(train, name, value)
+        return check_at_a_pause(train, name, value, others if name == "normalize_images" else {})
     assert trained_weights(train(recipe, others | {name: value})) != trained_weights(train(recipe, others))
 
 

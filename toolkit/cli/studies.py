@@ -54,7 +54,7 @@ def sweep_command(arguments: Sequence[str]) -> None:
     if not arguments[0].endswith(".py"):
         require_recipe(arguments[0])
     forkserver.start()
-    from toolkit.experiments.sweeping.plan import open_recipe
+    from toolkit.experiments.sweeping.points import open_recipe
 
     recipe = open_recipe(arguments[0])
     own = [setting for name, setting in settings_of(recipe.Config).items() if name not in ("out", "resume")]

@@ -33,6 +33,11 @@ class WorkerConfig(RunConfig, WorkerSettings):
 class CollectorConfig(WorkerConfig, CollectorSettings):
     """A `RunConfig` for a recipe that lets the user choose a collector."""
 
+    @property
+    def acts_ahead(self) -> bool:
+        """Whether the collector plays a batch with the weights from before the last update."""
+        return self.collector in ("async", "ray", "torchrl")
+
 
 @dataclass(frozen=True, kw_only=True)
 class TeamConfig(CollectorConfig, TeamSettings):

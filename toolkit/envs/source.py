@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import gymnasium
@@ -21,7 +21,6 @@ from toolkit.envs.from_sb3 import is_vec_env
 from toolkit.envs.from_torchrl import FromTorchRL
 from toolkit.envs.generators import OwnGenerators
 from toolkit.envs.makers import find_maker
-from toolkit.envs.masks import mask_reader
 from toolkit.envs.on_device import TorchRLOnDevice, VectorOnDevice
 from toolkit.envs.plain import PlainEnv
 from toolkit.envs.pool import PoolVector
@@ -29,6 +28,7 @@ from toolkit.envs.returns import Conforming, ConformingVector, takes
 from toolkit.envs.scores import Scored, Tally, layers, normalizes_observations, with_own_score
 from toolkit.envs.single import SingleEnv
 from toolkit.envs.transforms import TransformState, transforms_of
+from toolkit.envs.trying import innermost, takes_tensors, torchrl_env, tried_spaces
 from toolkit.envs.wrappers import Wrapper, resolve_wrappers
 from toolkit.errors import InputError, missing_extra, suggest
 from toolkit.parallel.isolation import close_all, env_code, go_home, process_kept
@@ -92,7 +92,7 @@ class EnvSource:
         with process_kept(), ExitStack() as held:
             trial = self._make_trial()
             held.callback(close_all, [trial.close])
-            self._trial, self._first = trial, _innermost(trial)
+            self._trial, self._first = trial, innermost(trial)
             self.goal_rules = {
                 name: rule
                 for owner in [self._first, *reversed(list(layers(trial)))]
@@ -100,13 +100,13 @@ class EnvSource:
                 if (rule := getattr(owner, name, None))
             }
             self.normalizes_observations = normalizes_observations(getattr(trial.unwrapped, "vector", trial))
-            inner = _torchrl_env(trial.unwrapped)
+            inner = torchrl_env(trial.unwrapped)
             self.is_torchrl = inner is not None
-            self.spaces = _tried_spaces(trial, ignore_keys, self.is_torchrl)
+            self.spaces = tried_spaces(trial, ignore_keys, self.is_torchrl)
             self._team = self.spaces if isinstance(self.spaces, TeamSpaces) else None
             self._draws = "rgb_array" in trial.metadata.get("render_modes", ())
             spec = spec or trial.spec
-            self.takes_tensors = _takes_tensors(trial)
+            self.takes_tensors = takes_tensors(trial)
         if inner is not None and transforms_of(inner):
             with process_kept():
                 self.transforms = TransformState(
@@ -266,7 +266,7 @@ class EnvSource:
 
     def _wrapped(self, env: gymnasium.Env) -> gymnasium.Env:
         if self.transforms and self.transforms.is_shared:
-            self.transforms.attach(_torchrl_env(env.unwrapped))
+            self.transforms.attach(torchrl_env(env.unwrapped))
         if self.evaluates and (prepare := getattr(env.unwrapped, "use_for_evaluation", None)):
             prepare(self.step_limit)
         if (self._reset_kwargs or self._actions) and not isinstance(env.unwrapped, PlainEnv):
@@ -331,45 +331,6 @@ class EnvSource:
 
 def env_name(env: str | Callable[..., Any]) -> str:
     return env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
-
-
-def _tried_spaces(trial: gymnasium.Env, ignore_keys: Sequence[str], is_torchrl: bool) -> Spaces:
-    """Its spaces, checked against a first observation, which also shows whether it gives masks."""
-    if isinstance(team := trial.unwrapped, FromPettingZoo):
-        team.spaces.check_observation(trial.reset(seed=0)[0])
-        return team.spaces
-    own_keys = is_torchrl and isinstance(trial.observation_space, gymnasium.spaces.Dict)
-    spaces = Spaces(trial.observation_space, trial.action_space, ignore_keys, own_keys=own_keys)
-    observation, info = trial.reset(seed=0)
-    spaces.check_observation(observation)
-    if read_mask := mask_reader(trial, spaces, info):
-        spaces = Spaces(trial.observation_space, trial.action_space, ignore_keys, True, own_keys)
-        if spaces.masked:
-            spaces.mask_row(read_mask(observation, info))
-    return spaces
-
-
-def _takes_tensors(trial: gymnasium.Env) -> bool:
-    """A vector env that returns tensors is given them, unless it fails with them and works with NumPy."""
-    vector = trial.unwrapped.vector if isinstance(trial.unwrapped, SingleEnv) else None
-    if not isinstance(vector, ConformingVector) or vector.device is None:
-        return False
-    for vector.takes_tensors in (True, False):
-        with suppress(Exception):
-            trial.reset(seed=0)
-            trial.step(trial.action_space.sample())
-            return vector.takes_tensors
-    return True
-
-
-def _innermost(env: gymnasium.Env) -> Any:
-    bare = env.unwrapped
-    own = bare._env if isinstance(bare, PlainEnv | FromPettingZoo) else getattr(bare, "torchrl", bare)
-    return getattr(own, "unwrapped", own)
-
-
-def _torchrl_env(env: Any) -> Any:
-    return getattr(env.vector.unwrapped if isinstance(env, SingleEnv) else env, "torchrl", None)
 
 
 def _require_stored(named: Sequence[tuple[str, Any]], wrappers: Sequence[Any]) -> None:

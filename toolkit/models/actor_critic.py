@@ -9,8 +9,7 @@ from tensordict import TensorDict
 from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 
-from toolkit.config.base import with_older_defaults
-from toolkit.config.files import from_stored, to_stored
+from toolkit.config.files import to_stored
 from toolkit.graphs.gpu import GpuOptions
 from toolkit.models.acting import Acting, DeviceActing
 from toolkit.models.agent import Actor, Agent, DeviceActor
@@ -185,12 +184,7 @@ class ActorCritic(Agent):
         """`code` is a `network` or `encoder` to use in place of the one that the description names."""
         with torch.random.fork_rng(devices=[]):  # loading a policy must not move the caller's generator
             spaces = Spaces.from_description(description["spaces"])
-            return cls(
-                spaces,
-                Architecture(
-                    **with_older_defaults(Architecture, from_stored(description["architecture"])) | code
-                ),
-            )
+            return cls(spaces, Architecture.from_description(description["architecture"], code))
 
 
 def _make_network(spaces: Spaces, architecture: Architecture) -> Towers | Siamese | CustomNetwork:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from toolkit.config.base import with_older_defaults
+from toolkit.config.files import from_stored
 from toolkit.config.groups import NetworkSettings
 from toolkit.spaces import Spaces
 
@@ -21,6 +23,11 @@ class Architecture(NetworkSettings):
         """Takes each field that `config` has, so a recipe offers only the ones that it needs."""
         names = (field.name for field in dataclasses.fields(cls))
         return cls(**{name: getattr(config, name) for name in names if hasattr(config, name)})
+
+    @classmethod
+    def from_description(cls, stored: dict[str, Any], code: dict[str, Any]) -> "Architecture":
+        """`code` is a `network` or `encoder` to use in place of the one that is stored."""
+        return cls(**with_older_defaults(cls, from_stored(stored)) | code)
 
 
 def action_scale(spaces: Spaces, architecture: Architecture) -> tuple[Tensor, Tensor]:

@@ -8,8 +8,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from toolkit.config.base import with_older_defaults
-from toolkit.config.files import from_stored, to_stored
+from toolkit.config.files import to_stored
 from toolkit.errors import InputError
 from toolkit.graphs.gpu import GpuOptions
 from toolkit.models.actor_critic import ActorCritic
@@ -114,10 +113,10 @@ class Team(Agent):
 
     @classmethod
     def from_description(cls, description: dict[str, Any], **code: Any) -> "Team":
-        settings = with_older_defaults(Architecture, from_stored(description["architecture"])) | code
+        architecture = Architecture.from_description(description["architecture"], code)
         spaces = TeamSpaces.from_description(description["spaces"])
         with torch.random.fork_rng(devices=[]):  # loading a policy must not move the caller's generator
-            return cls(spaces, Architecture(**settings), description["share"], description["central"])
+            return cls(spaces, architecture, description["share"], description["central"])
 
     def _outputs(self, inputs: _Tensors) -> tuple[Tensor, Tensor | None]:
         outputs, states = [], []

@@ -51,6 +51,10 @@ def train(work, batches, worker=False):
     )
     advantage = GAE(gamma=0.99, lmbda=0.95, value_network=critic, average_gae=True)
     loss = ClipPPOLoss(actor, critic, entropy_coeff=0.0, critic_coeff=0.5, loss_critic_type="l2")
+    return learn(work, batches, collector, loss, advantage)
+
+
+def learn(work, batches, collector, loss, advantage):
     optimizer = torch.optim.Adam(loss.parameters(), 3e-4, eps=1e-5)
     buffer = TensorDictReplayBuffer(
         storage=LazyTensorStorage(work.batch), sampler=SamplerWithoutReplacement(), batch_size=work.minibatch

@@ -1,18 +1,17 @@
 """Multi-agent PPO from TorchRL's own parts, composed as its tutorial shows."""
 
 import functools
-import itertools
-import time
 
 import torch
 from mpe2 import simple_spread_v3
 from tensordict.nn import AddStateIndependentNormalScale, TensorDictModule
 from torch import nn
 from torchrl.collectors import Collector, MultiAsyncCollector
-from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 from torchrl.envs import ParallelEnv, PettingZooWrapper, SerialEnv
 from torchrl.modules import IndependentNormal, MultiAgentMLP, ProbabilisticActor
 from torchrl.objectives import MAPPOLoss
+
+from tests.bench.sides.stock import learn
 
 AGENTS, OBSERVED, ACTIONS = 3, 18, 5
 OBSERVATION, ACTION, VALUE = (("agent", name) for name in ("observation", "action", "state_value"))
@@ -56,26 +55,5 @@ def train(work, batches, workers=0, parallel=False):
     ends_of = {name: ("agent", name) for name in ("reward", "done", "terminated")}
     loss.set_keys(action=ACTION, value=VALUE, **ends_of)
     loss.make_value_estimator(gamma=0.99, lmbda=0.95)
-    optimizer = torch.optim.Adam(loss.parameters(), 3e-4, eps=1e-5)
-    buffer = TensorDictReplayBuffer(
-        storage=LazyTensorStorage(work.batch), sampler=SamplerWithoutReplacement(), batch_size=work.minibatch
-    )
-    ends = []
-    for batch in itertools.islice(collector, batches):
-        with torch.no_grad():
-            weights = {
-                "params": loss.critic_network_params,
-                "target_params": loss.target_critic_network_params,
-            }
-            buffer.extend(loss.value_estimator(batch, **weights).flatten())
-        for _ in range(work.epochs):
-            for minibatch in buffer:
-                terms = loss(minibatch)
-                optimizer.zero_grad()
-                (terms["loss_objective"] + terms["loss_critic"]).backward()
-                nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
-                optimizer.step()
-        collector.update_policy_weights_()
-        ends.append(time.time())
-    collector.shutdown()
-    return {"ends": ends}
+    weights = {"params": loss.critic_network_params, "target_params": loss.target_critic_network_params}
+    return learn(work, batches, collector, loss, functools.partial(loss.value_estimator, **weights))

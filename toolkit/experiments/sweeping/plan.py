@@ -1,35 +1,27 @@
 """From seeds, a grid, a search or a population to trials."""
 
-import hashlib
-import importlib
-import itertools
 import math
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from toolkit.config.base import BaseConfig
-from toolkit.config.fields import Setting, check_all, settings_of
-from toolkit.config.files import layered, to_stored, user_path
-from toolkit.config.user_code import import_module
+from toolkit.config.fields import Setting, settings_of
+from toolkit.config.files import user_path
 from toolkit.envs.returns import takes
 from toolkit.errors import InputError, notice, require_extra
 from toolkit.experiments.comparing.runs import shown
 from toolkit.experiments.sweeping.genes import named
+from toolkit.experiments.sweeping.points import Plan, grid_points, grid_trials, open_recipe
 from toolkit.experiments.sweeping.pool import Machines, run_trials
 from toolkit.experiments.sweeping.population import Population
-from toolkit.experiments.sweeping.trial import Trial
 from toolkit.experiments.tables import aligned
 from toolkit.parallel import forkserver
 from toolkit.run.folder import RunFolder
 
 _MOST_RUNS, _THREE_SEEDS = 100_000, (1, 2, 3)
-_SET_BY_THE_SWEEP = {"seed": "Use --seeds.", "resume": "It always resumes.", "out": "It names the runs."}
 
 
 @dataclass(frozen=True)
@@ -115,9 +107,9 @@ def sweep(
             populations = _populations(module, config, settings, newer, seeds, path)
             machines = begin()
             return Sweep(path / "best", [own.run(machines) for own in populations])
-        plan = _Plan(module, config, settings, [*(grid or search or ())])
+        plan = Plan(module, config, settings, [*(grid or search or ())])
         if not search:
-            runs, points = _grid_trials(plan, _grid_points(grid or {}), seeds, path)
+            runs, points = grid_trials(plan, grid_points(grid or {}), seeds, path)
             machines = begin()
         else:
             require_extra("--search", "search", "optuna")
@@ -128,7 +120,7 @@ def sweep(
             name, best = searching.run(count, machines := begin())
             notice(f"Confirming the winner on seeds {', '.join(map(str, seeds))}.")
             path = path / f"winner-{name}"
-            runs, points = _grid_trials(plan, {"": best}, seeds, path)
+            runs, points = grid_trials(plan, {"": best}, seeds, path)
         slots = machines.slots([run.config for run in runs], sum(run.status == "waiting" for run in runs))
         run_trials(runs, slots, machines, len(runs), sum(run.config.frames for run in runs))
     if all(run.is_bad_input for run in runs):
@@ -182,81 +174,13 @@ def _populations(
     size = Setting("population", int, 0, least=2, most=1_024).check(options["population"])
     every = Setting("every", int, 0, least=1).check(options["every"])
     starts = named(options["evolve"])
-    plan = _Plan(recipe, file, settings, [name for name, start in starts.items() if start is not None])
+    plan = Plan(recipe, file, settings, [name for name, start in starts.items() if start is not None])
     return [Population(plan.trial, starts, size, every, seed, path) for seed in seeds]
-
-
-def _grid_trials(
-    plan: "_Plan", points: Mapping[str, dict[str, Any]], seeds: Sequence[int], path: Path
-) -> tuple[list[Trial], list[dict[str, Any]]]:
-    chosen = [(name, point | {"seed": seed}) for seed in seeds for name, point in points.items()]
-    runs = [plan.trial(point, path / name / f"seed-{point['seed']}") for name, point in chosen]
-    if len({repr(vars(run.config)) for run in runs}) < len(runs):
-        raise InputError("--grid gives one value twice. Give each once.")
-    return runs, [point for _, point in chosen]
 
 
 def _lowered(key: str) -> str:
     name, dot, inner = key.partition(".")
     return name.lower() + dot + inner
-
-
-def open_recipe(recipe: str | ModuleType) -> Any:
-    module = recipe
-    if isinstance(recipe, str):
-        if recipe.endswith(".py"):
-            module = import_module(recipe, "RECIPE")
-        elif recipe.isidentifier() and find_spec(f"toolkit.recipes.{recipe}"):
-            module = importlib.import_module(f"toolkit.recipes.{recipe}")
-    if not (hasattr(module, "Config") and hasattr(module, "train")):
-        raise InputError(
-            f"{recipe} is not a recipe. See `toolkit list`, or name a file with Config and train."
-        )
-    return module
-
-
-class _Plan:
-    def __init__(
-        self, recipe: Any, file: str | Path | None, settings: dict[str, Any], varied: list[str]
-    ) -> None:
-        self._recipe, self._file, self._settings = recipe, file, check_all(recipe.Config, settings)
-        for name in [*self._settings, *varied]:
-            if name in _SET_BY_THE_SWEEP:
-                raise InputError(f"A sweep sets {name} itself. {_SET_BY_THE_SWEEP[name]}")
-        for name in varied:
-            if name.replace("-", "_") in self._settings:
-                raise InputError(f"{name} is both fixed and varied. Keep one.")
-
-    def trial(self, point: Mapping[str, Any], path: Path, until: int | None = None) -> Trial:
-        settings = self._settings
-        for key, value in point.items():
-            name, _, inner = key.partition(".")
-            settings = layered(
-                settings, check_all(self._recipe.Config, {name: {inner: value} if inner else value})
-            )
-        make = self._recipe.Config
-        config: BaseConfig = make.from_file(self._file, **settings) if self._file else make(**settings)
-        return Trial(self._recipe.train, config, path, until)
-
-
-def _grid_points(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:
-    """Each combination, under the name of its folder."""
-    for name, values in grid.items():
-        if isinstance(values, str) or not isinstance(values, Sequence) or not values:
-            raise InputError(f"The grid needs a list of one or more values for {name}, not {values!r}.")
-    points = {}
-    for values in itertools.product(*grid.values()):
-        point = dict(zip(grid, values, strict=True))
-        label = ",".join(sorted(f"{k.replace('-', '_')}={shown(to_stored(v))}" for k, v in point.items()))
-        name = re.sub(r"[^\w.=,+-]+", "_", label)[:80]
-        if name != label:  # two labels must not share a folder
-            name += f"-{hashlib.sha256(label.encode()).hexdigest()[:6]}"
-        if name in points:
-            raise InputError(
-                f"--grid gives {label} twice. Give each value once, and each callable its own name."
-            )
-        points[name] = point
-    return points
 
 
 def _claim(path: Path, held: ExitStack) -> None:

@@ -152,7 +152,9 @@ class Population:
         write_schedule(line, self.path / "schedule.csv")
         draw_lineage(self._rounds, line, self.path / "lineage.png")
         notice(f"The winner's schedule.csv and lineage.png are in {self.path}.")
-        return {"path": self._best, "settings": member.settings | {"seed": self._seed}} | {
+        return {
+            "path": self._best,
+            "settings": member.settings | {"seed": self._seed},
             "status": "finished",
             "score": member.score,
             "error": "",
