@@ -30,7 +30,10 @@ they combine. A preset may give other values than these defaults. Those marked â
 # Only the toolkit calls these.
 INTERNAL = {"for_rendering", "make_on_device", "make_vector", "register_here", "make_torchrl"}
 INTERNAL |= {"share_transforms", "transform_warnings", "acting_on_device", "require_attribute"}
-SPACES = ("keys", "width", "bounds", "options", "has_images", "action_spec")
+ONLY = {
+    "Spaces": ("keys", "width", "bounds", "options", "has_images", "action_spec"),
+    "Team": ("policies", "split"),
+}
 
 
 def signature(name, function):
@@ -53,6 +56,7 @@ def class_blocks(name, kind):
     if (
         not dataclasses.is_dataclass(kind)
         and "__init__" in vars(kind)
+        and name != "Team"
         and not getattr(kind, "_is_protocol", 0)
     ):
         yield signature(name, kind.__init__)
@@ -60,14 +64,16 @@ def class_blocks(name, kind):
     yield prose(types.SimpleNamespace(__doc__=own)) if not own.startswith(f"{name}(") else ""
     if hasattr(kind, "from_file") or name.endswith("Settings"):
         yield "Its keywords are [settings](settings.md)."
-    elif fields := [field for field in vars(kind).get("__annotations__", ()) if field[0] != "_"]:
+    elif fields := [
+        field for field in vars(kind).get("__annotations__", ()) if field[0] != "_" and name != "Team"
+    ]:
         yield "Attributes: " + ", ".join(f"`{field}`" for field in fields) + "."
     members = dict(vars(kind)) | ({"from_file": kind.from_file} if name == "RunConfig" else {})
     for member, value in members.items():
         value = getattr(value, "__func__", value)
         if member in INTERNAL or (member[0] == "_" and member != "__call__"):
             continue
-        if name == "Spaces" and member not in SPACES:
+        if member not in ONLY.get(name, [member]):
             continue
         if isinstance(value, property):
             yield f"`{name}.{member}`" + (f": {prose(value)}" if value.__doc__ else "")

@@ -9,9 +9,9 @@ import toolkit
 from tests.bench.measure import print_row
 from toolkit.recipes import ppo
 
-SIZE, EVERY = 4, 8_192
+SIZE, EVERY = 4, 20_480
 RANGES = {"lr": "1e-6:3e-5:log", "entropy": "1e-3:0.3:log"}
-SETTINGS = {"preset": "none", "env": "CartPole-v1", "frames": 6 * EVERY, "collector": "inline", "envs": 16}
+SETTINGS = {"preset": "none", "env": "CartPole-v1", "frames": 8 * EVERY, "collector": "inline", "envs": 16}
 SETTINGS |= {
     "steps": 64,
     "minibatch": 256,

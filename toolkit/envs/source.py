@@ -40,7 +40,7 @@ class EnvSource:
     """Makes envs from a Gymnasium id, `module:Id`, `module:callable`, `file.py:callable` or a callable.
 
     Building one makes a trial env, so a wrong name or argument is refused before any worker starts. The
-    keywords are the flags of the same names.
+    keywords are the flags of the same names, and `reads_state` keeps a PettingZoo env's `state()`.
     """
 
     def __init__(
@@ -59,14 +59,14 @@ class EnvSource:
         env_backend: str = "gymnasium",
         info_sum: Sequence[str] = (),
         frame_size: int = 84,
-        _reads_state: bool = True,
+        reads_state: bool = True,
     ) -> None:
         self.name = env_name(env)
         self.own_step_limit = max_episode_steps
         self._reset_kwargs, self._actions = dict(reset_kwargs or {}), actions
         self.evaluates = self.is_pooled = False  # the trial env is Gymnasium's
         self._team: TeamSpaces | None = None
-        self._team_options = (ignore_keys, _reads_state)
+        self._team_options = (ignore_keys, reads_state)
         self.info_sum, self.takes_tensors = tuple(info_sum), True
         self.changes: dict[str, Any] = {}
         """Attributes that every new training env is given."""
@@ -126,7 +126,7 @@ class EnvSource:
         names = settings_of(NavigationSettings).keys()
         navigation = {name: settings[name] for name in names if settings.keys() >= names and settings[name]}
         options = {name: settings[name] for name in settings_of(EnvSettings) if name in settings}
-        options["_reads_state"] = settings.get("critic") != "local"
+        options["reads_state"] = settings.get("critic") != "local"
         is_single = settings.get("envs") == 1 and (settings.get("ranks") or 1) == 1
         with process_kept(), env_code("The env", settings.get("env_timeout", math.inf)):
             source = cls(kwargs=options.pop("env_kwargs") | navigation, **options)

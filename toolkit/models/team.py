@@ -24,9 +24,9 @@ _Tensors = Mapping[str, Tensor]
 
 
 class Team(Agent):
-    """An `ActorCritic` for each group of agents with the same spaces, or without `share` for each agent.
+    """An `ActorCritic` for each group of agents with the same spaces, or for each agent. See `Run.make_team`.
 
-    If `central`, each critic also sees the env's state, or else what all the agents observe.
+    A central critic also sees the env's state, or else what all the agents observe.
     """
 
     spaces: TeamSpaces

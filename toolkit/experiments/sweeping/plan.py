@@ -69,7 +69,7 @@ def sweep(
     Args:
         recipe: A recipe's name, the file of a copied one, or a module with `Config` and `train`.
         out: The folder for all the runs.
-        seeds: One run is made for each, or one population. By default there is one population.
+        seeds: A run, or a population, is made for each. By default 1, 2 and 3, or for a population 1.
         grid: The values to try for each setting. `env_kwargs.NAME` reaches one of the env's arguments.
         search: In place of a grid, what Optuna may choose from: a list, `"LOW:HIGH"` or `"LOW:HIGH:log"`.
         trials: How many settings a search tries.
