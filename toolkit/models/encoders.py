@@ -19,6 +19,7 @@ _STACKS = [
     (3, [(16, 2, 1), (32, 2, 1)]),
     (1, [(16, 1, 1)]),
 ]
+_MOST_GAIN = 32.0  # with more, whatever passes a pixel that seldom changes would be clipped to one shade
 _IMAGES_AT_ONCE = 32  # in float64, which then stay in the cache
 
 
@@ -141,7 +142,7 @@ class Convolutions(nn.Module):
             shift, scale = (
                 x.view(*sides, channels).movedim(-1, 0) for x in (self.moments.shift, self.moments.scale)
             )
-            scaled = scaled.sub_(shift).mul_(scale).clamp_(-CLIP, CLIP)
+            scaled = scaled.sub_(shift).mul_(scale.clamp(max=_MOST_GAIN)).clamp_(-CLIP, CLIP)
         return self.layers(scaled).reshape(*images.shape[: -self._dimensions], self.width)
 
     def sums(self, images: Tensor, moments: RunningMoments) -> Tensor:
