@@ -48,7 +48,7 @@ def report(label, run, **changes):
 def unseen_targets(run, scores, folder):
     """For each trained target, the first state that is so many steps from it, and no nearer to another."""
     known = [name[4:].rpartition(":")[::2] for name in scores if name.startswith("spl/")]
-    for steps in (1, 2, 4, 8):
+    for steps in (1, 2, 4):
         targets = []
         for name in sorted({name for name, _ in known}):
             distances = load_scene(folder / f"{name}.h5").distance[

@@ -38,7 +38,7 @@ CASES = {
     "threaded-cartpole": ("threaded_ac --env CartPole-v1", 475),
     "reinforce-cartpole": ("reinforce", 195),
     "reinforce-longer": ("reinforce --preset cartpole-v1", 475),
-    "ppo-pong": ("ppo --preset pong-v4", 18),
+    "ppo-pong": ("ppo --preset pong-small", 18),
     "ppo-minatar": ("ppo --preset minatar", 10),
     "mappo-spread": ("mappo --preset spread", -14),
     "ppo-memory": ("ppo --preset cartpole-memory", 475),

@@ -156,3 +156,15 @@ def test_a_setting_that_is_declared_again_still_names_code(tmp_path):
     (tmp_path / "config.toml").write_text('env = "some.module:make"')
     with pytest.raises(InputError, match="--trust-code"):
         Own(out=tmp_path, resume=True)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "env"),
+    [
+        ("ppo", "toolkit/Navigation-v0"),
+        ("ppo", "PongNoFrameskip-v4"),
+        ("mappo", "mpe2.simple_spread_v3:parallel_env"),
+    ],
+)
+def test_auto_passes_over_presets_that_are_by_name_only(recipe, env):
+    assert importlib.import_module(f"toolkit.recipes.{recipe}").Config(env=env).preset == "none"

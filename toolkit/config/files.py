@@ -110,6 +110,10 @@ def is_placeholder(value: Any) -> bool:
 
 
 def presets_of(recipe: str) -> dict[str, dict[str, Any]]:
+    return {name: values for name, values in _preset_file(recipe).items() if isinstance(values, dict)}
+
+
+def _preset_file(recipe: str) -> dict[str, Any]:
     file = resources.files("toolkit.recipes") / "presets" / f"{recipe}.toml"
     return tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
 
@@ -118,7 +122,9 @@ def pick_preset(recipe: str, name: str, env: Any) -> tuple[str, dict[str, Any]]:
     """The named preset, or for `auto` the first one written for `env`."""
     presets = presets_of(recipe)
     if name == "auto":
-        name = next((name for name, values in presets.items() if values.get("env") == env), "none")
+        passed_over = _preset_file(recipe).get("by_name_only", ())
+        fitting = (name for name, values in presets.items() if values.get("env") == env)
+        name = next((name for name in fitting if name not in passed_over), "none")
     if name == "none":
         return name, {}
     if name not in presets:
