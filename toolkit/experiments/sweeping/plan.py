@@ -89,11 +89,10 @@ def sweep(
     evolves = any(newer.get(name) is not None for name in ("population", "evolve", "every"))
     seeds = _checked_seeds(seeds[:1] if evolves and seeds is _THREE_SEEDS else seeds, grid)
     jobs = Setting("jobs", int | None, None, least=1, most=1_024).check(jobs)
-    if bool(grid) + bool(search) + evolves > 1:
-        raise InputError(
-            "Give one of --grid, --search and --population. A search takes lists of values too, and --evolve "
-            "takes ranges."
-        )
+    if grid and search:
+        raise InputError("Give --grid or --search, not both. A search takes lists of values too.")
+    if evolves and (grid or search):
+        raise InputError("Give one of --grid, --search and --population. --evolve takes ranges too.")
     grid, search = ({_lowered(k): v for k, v in table.items()} if table else None for table in (grid, search))
     path, best = user_path(out), None
     with ExitStack() as held:
