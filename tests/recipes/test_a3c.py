@@ -47,7 +47,7 @@ def test_frames_are_counted_exactly_across_a_resume(tmp_path):
 def test_workers_go_on_while_the_snapshot_stands_still(shared):
     settings = config(env=Counter, frames=10**9)
     source, model = make_model(settings)
-    learner = a3c.make_learner(model, settings)
+    learner, _ = a3c.make_learner(model, settings)
     workers = Hogwild(source, model, learner, settings, a3c.work, shared)
     try:
         workers.start(0)

@@ -102,7 +102,10 @@ LEARNING = {
     "scale_actions": (False, {"env": Thermostat}),
     "scale_images": (False, {"env": Grid}),
     "normalize": (False, {}),
-    "normalize_images": (True, {"env": "toolkit/Catch-v0", "lr": 1e-4, "max_episode_steps": 30}),
+    "normalize_images": (
+        True,
+        {"env": "toolkit/Catch-v0", "lr": 1e-4, "max_episode_steps": 30, "stop_at": 99},
+    ),
     "normalize_rewards": (False, {}),
     "reward_clip": (0.5, {"normalize": False}),
     "reward_scale": (0.01, {}),
