@@ -102,10 +102,7 @@ LEARNING = {
     "scale_actions": (False, {"env": Thermostat}),
     "scale_images": (False, {"env": Grid}),
     "normalize": (False, {}),
-    "normalize_images": (
-        True,
-        {"env": "toolkit/Catch-v0", "lr": 1e-4, "max_episode_steps": 30, "stop_at": 99},
-    ),
+    "normalize_images": (True, {"env": Grid}),
     "normalize_rewards": (False, {}),
     "reward_clip": (0.5, {"normalize": False}),
     "reward_scale": (0.01, {}),
@@ -182,6 +179,7 @@ OWN = {
         "stop_at": (-1e6, {"eval_every": 16}),
     },
     "mappo": {"network": (Linear, {"critic": "local"}), "lr_schedule": ("constant", {})},
+    "a3c": {"normalize_images": (True, {"env": "toolkit/Catch-v0", "lr": 1e-4})},
     "sac": FOR_REPLAY,
     "td3": FOR_REPLAY,
     "dqn": FOR_REPLAY
