@@ -4,6 +4,7 @@ TorchRL's `PettingZooWrapper` ends an episode at the first death, fails on agent
 actions of dead ones, and marks absent ones as both terminated and truncated.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -42,9 +43,9 @@ class FromPettingZoo(gymnasium.Env):
         self.observation_space, self.action_space = self.spaces.observation_space, self.spaces.action_space
         self.metadata = {"render_modes": []} | dict(getattr(env, "metadata", {}))
         self.render_mode = getattr(env, "render_mode", None)
-        places = {name: place for place, name in enumerate(self.spaces.ids)}
-        self._names = {agent: name for name, agent in self.spaces.ids.items()}
-        self._groups = {title: [places[name] for name in own] for title, own in self.spaces.groups.items()}
+        ids = self.spaces.ids
+        self._names = {agent: name for name, agent in ids.items()}
+        self._groups = {title: [ids[name] for name in own] for title, own in self.spaces.groups.items()}
 
     def __getattr__(self, name: str) -> Any:
         """So that `use_for_evaluation` and the like are found."""
@@ -56,9 +57,10 @@ class FromPettingZoo(gymnasium.Env):
         super().reset(seed=seed)
         # Each episode has a seed, so that a resume can play it again whatever generator the env keeps.
         observations, infos = _first(self._env, int(self.np_random.integers(2**31)))
-        self._returns, self._score = np.zeros(len(self._names)), 0.0
+        self._returns, self._score = dict.fromkeys(self._names, 0.0), 0.0
+        # Sets of agents, because NumPy's calls on a few flags cost a tenth of a small env's step.
         self._present, self._took_part = self._live(), self._live()
-        if not self._present.any():
+        if not self._present:
             raise InputError("The env's `agents` is empty after reset(). List those that act first in it.")
         return self._observation(observations, self._present), self._info(observations, infos)
 
@@ -71,20 +73,18 @@ class FromPettingZoo(gymnasium.Env):
                 "and infos."
             )
         observations, paid, *ends, infos = result
-        rewards = np.array([as_number(as_numpy(paid.get(agent, 0.0))) for agent in self._names], float)
-        if not np.isfinite(rewards).all():
-            agent = self._among(~np.isfinite(rewards))[0]
-            raise FloatingPointError(f"The reward of {agent} is {paid[agent]!r}, and not one finite number.")
-        terminated, truncated = (np.array([bool(own.get(x, False)) for x in self._names]) for own in ends)
-        self._present = self._live() & ~terminated & ~truncated
-        truncated &= acted & ~terminated
-        terminated = acted & ~self._present & ~truncated  # also one that leaves with neither flag
+        rewards = [_reward(agent, paid.get(agent, 0.0)) for agent in self._names]
+        terminated, truncated = ({agent for agent in self._names if own.get(agent)} for own in ends)
+        self._present = self._live() - terminated - truncated
+        truncated &= acted - terminated
+        terminated = acted - self._present - truncated  # also one that leaves with neither flag
         self._took_part |= self._present
-        self._returns += rewards
-        before, self._score = self._score, float(self._returns[self._took_part].mean())
-        signals = {"rewards": rewards, "terminated": terminated, "truncated": truncated}
-        observation = self._observation(observations, self._present | truncated, **signals)
-        is_over, is_cut = not self._present.any(), bool(truncated.any())
+        for agent, reward in zip(self._names, rewards, strict=True):
+            self._returns[agent] += reward
+        before, self._score = self._score, self._mean_return(self._among(self._took_part))
+        signals = {"terminated": self._flags(terminated), "truncated": self._flags(truncated)}
+        observation = self._observation(observations, self._present | truncated, rewards=rewards, **signals)
+        is_over, is_cut = not self._present, bool(truncated)
         info = self._info(observations, infos)
         return observation, self._score - before, is_over and not is_cut, is_over and is_cut, info
 
@@ -94,18 +94,25 @@ class FromPettingZoo(gymnasium.Env):
     def close(self) -> None:
         getattr(self._env, "close", lambda: None)()
 
-    def _among(self, flags: np.ndarray) -> list[Any]:
-        return [agent for agent, flag in zip(self._names, flags, strict=True) if flag]
+    def _among(self, agents: set[Any]) -> list[Any]:
+        """In the env's order, which a set does not keep."""
+        return [agent for agent in self._names if agent in agents]
 
-    def _live(self) -> np.ndarray:
+    def _flags(self, agents: set[Any]) -> list[bool]:
+        return [agent in agents for agent in self._names]
+
+    def _mean_return(self, agents: list[Any]) -> float:
+        return sum(self._returns[agent] for agent in agents) / len(agents)
+
+    def _live(self) -> set[Any]:
         live = set(self._env.agents)
         if unknown := live - self._names.keys():
             raise InputError(
                 f"The agent {unknown.pop()!r} is not in the env's possible_agents. Add it there."
             )
-        return np.array([agent in live for agent in self._names])
+        return live
 
-    def _observation(self, observations: Mapping[Any, Any], shown: np.ndarray, **team: Any) -> dict[str, Any]:
+    def _observation(self, observations: Mapping[Any, Any], shown: set[Any], **team: Any) -> dict[str, Any]:
         try:
             own = {self._names[agent]: as_numpy(observations[agent]) for agent in self._among(shown)}
         except KeyError as agent:
@@ -116,10 +123,10 @@ class FromPettingZoo(gymnasium.Env):
             try:
                 self._state = as_numpy(self._env.state())
             except Exception:
-                if self._present.any():  # some envs have none once all agents are gone
+                if self._present:  # some envs have none once all agents are gone
                     raise
             team["state"] = self._state
-        return self.spaces.joined(own, present=self._present, **team)
+        return self.spaces.joined(own, present=self._flags(self._present), **team)
 
     def _info(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> dict[str, Any]:
         """The agents' numbers as means, and each group's return so far: a time limit may end any step."""
@@ -129,9 +136,9 @@ class FromPettingZoo(gymnasium.Env):
                 if name != MASK and (number := as_number(as_numpy(value))) is not None:
                     numbers[name].append(number)
         info: dict[str, Any] = {name: sum(own) / len(own) for name, own in numbers.items()}
-        for title, places in self._groups.items():
-            if returns := [self._returns[place] for place in places if self._took_part[place]]:
-                info[f"return_{title}"] = sum(returns) / len(returns)
+        for title, group in self._groups.items():
+            if agents := [agent for agent in group if agent in self._took_part]:
+                info[f"return_{title}"] = self._mean_return(agents)
         masks = {}
         for agent in self._among(self._present):
             own = self.spaces.agents[name := self._names[agent]]
@@ -145,6 +152,13 @@ class FromPettingZoo(gymnasium.Env):
                 if not own.allows_an_action(masks[name]):
                     raise RuntimeError(f"The mask of {name} allows no action.")
         return info | {MASK: masks} if self.spaces.masked else info
+
+
+def _reward(agent: Any, paid: Any) -> float:
+    reward = paid if isinstance(paid, float) else as_number(as_numpy(paid))
+    if reward is None or not math.isfinite(reward):
+        raise FloatingPointError(f"The reward of {agent} is {paid!r}, and not one finite number.")
+    return float(reward)
 
 
 def _is_table(value: Any) -> bool:
