@@ -79,6 +79,13 @@ def test_ranks_stop_together_when_the_running_return_passes_the_threshold(tmp_pa
     assert summary(tmp_path)["status"] == "solved"
 
 
+@pytest.mark.parametrize("goal", [5, 10])
+def test_a_goal_below_the_running_returns_start_must_still_be_reached(goal, tmp_path):
+    reinforce.train(config(env=lambda: Counter(length=3), envs=1, frames=9, stop_at=goal, out=tmp_path))
+    assert [row["running_return"] for row in rows(tmp_path)] == pytest.approx([3, 3, 3])
+    assert summary(tmp_path)["status"] == "finished"
+
+
 @pytest.mark.parametrize(
     ("fault", "message"), [("raise", "(?s)Rank 1 failed.*simulator broke"), ("exit", "Rank 1 died")]
 )

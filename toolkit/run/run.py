@@ -188,8 +188,8 @@ class Run:
     ) -> Iterator[TensorDict]:
         """Yield batches, on the run's device, until the budget is spent or the goal is passed.
 
-        `stop_at` is the goal if the config names none. The running return starts from `first_return`, or
-        else from the first episodes' mean.
+        `stop_at` is the goal if the config names none. The running return starts from `first_return`, if
+        that is below the goal, or else from the first episodes' mean.
         """
         state = self._state
         if not state.tracked:
@@ -197,7 +197,10 @@ class Run:
         self._has_batches = True
         if self._stopping.goal is None:
             self._stopping.goal = stop_at
-        if state.metrics.running_return is None:
+        goal = self._stopping.goal
+        # A start that is past the goal would end the run as solved before it had played.
+        may_start_there = first_return is not None and (goal is None or first_return < goal)
+        if state.metrics.running_return is None and may_start_there:
             state.metrics.running_return = first_return
         if self.ranks.rank == 0:
             keeper = self._keeper = self._make_keeper()
