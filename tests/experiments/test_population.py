@@ -63,6 +63,16 @@ def test_the_worst_is_replaced_by_a_changed_copy_of_the_best(cli, tmp_path):
     assert contents(tmp_path / "p") == before
 
 
+def test_the_winners_of_several_seeds_are_compared_as_one_method(cli, tmp_path):
+    command = COMMAND.replace("population 4", "population 2 --seeds 1 2").replace("frames 96", "frames 64")
+    assert cli(f"{command} p")[0] == cli(f"train ppo {FLAGS} --frames 64 --out fixed")[0] == 0
+    groups = toolkit.compare(tmp_path / "p", tmp_path / "fixed").groups
+    assert [("lr=evolved" in group["label"], len(group["scores"])) for group in groups] == [
+        (False, 1),
+        (True, 2),
+    ]
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_a_killed_population_ends_as_one_that_was_left_alone(number, cli, tmp_path):
     command = COMMAND.replace("population 4", "population 2")
@@ -156,3 +166,14 @@ def test_bad_input_is_refused_before_anything_is_written(flags, message, cli, tm
 def test_a_population_on_ray_is_the_one_that_local_processes_make(cli, tmp_path):
     assert [cli(f"{COMMAND} {flags}")[0] for flags in ("ray --ray", "here")] == [0, 0]
     assert history(tmp_path / "ray") == history(tmp_path / "here")
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+@pytest.mark.parametrize("varied", ["--grid lr=0.01,0.1", "--search lr=0.01:0.1 --trials 2"])
+def test_so_is_a_grid_or_a_search(varied, cli, tmp_path):
+    command = f"sweep ppo {varied} --seeds 1 --frames 32 {FLAGS} --out"
+    assert [cli(f"{command} {flags}")[0] for flags in ("ray --ray", "here")] == [0, 0]
+    remote, local = (sorted((tmp_path / name).rglob("checkpoints")) for name in ("ray", "here"))
+    assert len(remote) >= 2
+    torch.testing.assert_close(*([weights(own.parent) for own in runs] for runs in (remote, local)))

@@ -5,6 +5,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -166,7 +167,18 @@ def _read(folder: RunFolder) -> StoredRun:
     figures = {
         name: value for name, value in figures.items() if name not in ("return", "return_std", "length")
     }
-    return StoredRun(folder.path, recipe, defaults | stored, status, rows, score, figures)
+    settings = defaults | stored | dict.fromkeys(_evolved(folder.path, stored["seed"]), "evolved")
+    return StoredRun(folder.path, recipe, settings, status, rows, score, figures)
+
+
+def _evolved(run: Path, seed: int) -> list[str]:
+    """For a population's winner, the settings that it chose. They differ by seed, yet the method is one."""
+    parent = run.resolve().parent
+    if parent.name == "best":
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            history = json.loads((parent.parent / f"population-{seed}" / "population.json").read_bytes())
+            return list(history["plan"]["evolve"])
+    return []
 
 
 def _is_number(value: Any) -> bool:
