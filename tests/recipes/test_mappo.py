@@ -236,7 +236,10 @@ def test_a_resumed_run_ends_as_one_that_never_stopped(settings, tmp_path):
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("collector", ["sync", "async", "torchrl", "server"])
+@pytest.mark.parametrize(
+    "collector",
+    ["sync", "async", "torchrl", "server", pytest.param("ray", marks=[pytest.mark.slow, pytest.mark.ray])],
+)
 def test_workers_play_what_the_inline_collector_plays(collector):
     inline, other = (
         played(env=Recall, **GRU, collector=name, workers=2)[1] for name in ("inline", collector)
