@@ -4,12 +4,12 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from tests.helpers import make_model, small_config
+from tests.helpers import collect, make_model, small_config
 from tests.learn.test_learner import prepare, scheduled_updates
 from tests.tiny_envs import Match, Recall
 from toolkit.config.cache import keep_newest
 from toolkit.graphs.gpu import upload
-from toolkit.learn import batch_buffer, objective, passes
+from toolkit.learn import add_values, advantages, batch_buffer, flat_optimizer, objective, passes
 from toolkit.learn.flat_optimizer import FlatOptimizer
 from toolkit.models import cores
 from toolkit.recipes import ppo
@@ -140,3 +140,36 @@ def test_a_core_on_cudnn_goes_on_training_after_the_model_is_moved_again(core):
     model.cuda()
     optimizer.tensors["weights"].fill_(7)
     assert all((weight == 7).all() for weight in model.network.core.parameters())
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "rmsprop", "rmsprop-tf", "adagrad", "sgd"])
+def test_a_step_in_pieces_equals_one_over_all_the_weights(optimizer, monkeypatch):
+    config, results = small_config(optimizer=optimizer, lr=0.1), []
+    for most in (10**6, 0):
+        monkeypatch.setattr(flat_optimizer, "_MOST_AT_ONCE", most)
+        monkeypatch.setattr(flat_optimizer, "_PIECE", 4)
+        torch.manual_seed(0)
+        actor, critic = (torch.nn.Parameter(torch.randn(size)) for size in (10, 7))
+        flat, norms = FlatOptimizer([actor, critic], [critic], config), []
+        for step in range(6):
+            flat.tensors["active"][0] = step >= 2
+            norms.append(flat.rule.apply(flat.tensors, torch.randn(17) * 0.03 * 2**step))
+        results.append((flat.tensors, norms))
+    torch.testing.assert_close(*results)
+
+
+def test_a_step_in_pieces_compiles(monkeypatch):
+    monkeypatch.setattr(flat_optimizer, "_MOST_AT_ONCE", 0)
+    monkeypatch.setattr(flat_optimizer, "_PIECE", 100)
+    (model, _, learner, batch), (twin, _, plain, _) = (prepare(compile=mode) for mode in ("on", "off"))
+    for _ in range(4):
+        learner.step(batch), plain.step(batch)
+    assert learner.compiled
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_values_that_are_worked_out_in_parts_are_the_same(monkeypatch):
+    model, [collected] = collect(small_config(env="toolkit/Catch-v0", steps=7))
+    whole = add_values(model, collected.batch)
+    monkeypatch.setattr(advantages, "_MOST_NUMBERS_AT_ONCE", 10_000)
+    torch.testing.assert_close(add_values(model, collected.batch).to_dict(), whole.to_dict())

@@ -1,5 +1,7 @@
 """Preparing a batch for TorchRL's advantage estimators."""
 
+import math
+
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -9,6 +11,7 @@ from toolkit.models import ActorCritic
 from toolkit.parallel import Ranks
 
 _MOST_IMPORTANCE = 4
+_MOST_NUMBERS_AT_ONCE = 2**21
 
 
 @torch.no_grad()
@@ -48,9 +51,21 @@ def _forward_both(model: ActorCritic, batch: TensorDict, more: dict[str, Tensor]
     if model.is_recurrent:
         return *model(batch), model(more)[1]
     # In one call, because a small network's time is in the call and not in the rows.
-    outputs, values = model({key: torch.cat([batch[key].flatten(0, 1), more[key]]) for key in more})
+    outputs, values = _in_parts(
+        model, {key: torch.cat([batch[key].flatten(0, 1), more[key]]) for key in more}
+    )
     count, shape = batch.numel(), batch.shape
     return outputs[:count].unflatten(0, shape), values[:count].unflatten(0, shape), values[count:]
+
+
+def _in_parts(model: ActorCritic, rows: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    """On a CPU, a whole batch of images as floats takes longer to allocate than to convolve."""
+    parts = math.ceil(sum(x.numel() for x in rows.values() if x.is_cpu) / _MOST_NUMBERS_AT_ONCE)
+    if parts <= 1:
+        return tuple(model(rows))
+    pieces = zip(*(x.chunk(parts) for x in rows.values()), strict=True)
+    results = [model(dict(zip(rows, piece, strict=True))) for piece in pieces]
+    return tuple(map(torch.cat, zip(*results, strict=True)))
 
 
 def gae_despite_lag(batch: TensorDict, gamma: float, gae_lambda: float) -> TensorDict:

@@ -4,7 +4,7 @@ One tensor is what ranks average and A3C's workers share, and it steps faster th
 rules give the same weights as `torch.optim`, and their state is saved in its layout.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from toolkit.config import RunConfig
 
 _BETA1, _BETA2 = 0.9, 0.999
+_MOST_AT_ONCE, _PIECE, _MOST_PIECES = 2**19, 2**16, 64
 _AVERAGES = {
     "adam": ("exp_avg", "exp_avg_sq"),
     "rmsprop": ("square_avg",),
@@ -20,6 +21,8 @@ _AVERAGES = {
     "adagrad": ("sum",),
     "sgd": (),
 }
+# Weights and averages, their gradient, and whether they are active followed by Adam's corrections.
+_Piece = tuple[Mapping[str, Tensor], Tensor, list[Tensor]]
 
 
 class Rule:
@@ -30,31 +33,53 @@ class Rule:
 
     def apply(self, tensors: Mapping[str, Tensor], gradient: Tensor) -> Tensor:
         """Clip `gradient` and step `tensors` in place. Returns the norm before clipping."""
-        config = self._config
-        active = self._spread(tensors["active"])
-        gradient = gradient * active
-        norm = torch.linalg.vector_norm(gradient)
-        if config.max_grad_norm:
-            gradient = gradient * (config.max_grad_norm / (norm + 1e-6)).clamp(max=1)
-        steps = tensors["steps"].add_(tensors["active"]).clamp_min(1)
+        config, active = self._config, tensors["active"]
+        steps = tensors["steps"].add_(active).clamp_min(1)
+        factors = [active]
         if config.optimizer == "adam":
-            mean = tensors["exp_avg"].lerp_(gradient, active * (1 - _BETA1))
-            square = tensors["exp_avg_sq"].lerp_(gradient.square(), active * (1 - _BETA2))
-            mean = mean / self._spread((1 - _BETA1**steps).float())
-            root = square.sqrt() / self._spread((1 - _BETA2**steps).sqrt().float())
-            direction = active * mean / (root + config.optimizer_eps)
-        elif config.optimizer.startswith("rmsprop"):
-            square = tensors["square_avg"].lerp_(gradient.square(), active * (1 - config.rmsprop_alpha))
-            eps = config.optimizer_eps
-            direction = gradient / (
+            factors += [(1 - _BETA1**steps).float(), (1 - _BETA2**steps).sqrt().float()]
+        state = {name: tensors[name] for name in ("weights", *_AVERAGES[config.optimizer])}
+        pieces: Iterable[_Piece]
+        if gradient.is_cpu and len(gradient) > _MOST_AT_ONCE:
+            norms = torch.stack([torch.linalg.vector_norm(part) for part in gradient.split(self._sizes)])
+            norm, pieces = torch.linalg.vector_norm(norms * active), self._pieces(state, gradient, factors)
+        else:
+            factors = [self._spread(per_group) for per_group in factors]
+            gradient = gradient * factors[0]
+            norm, pieces = torch.linalg.vector_norm(gradient), [(state, gradient, factors)]
+        clip = (config.max_grad_norm / (norm + 1e-6)).clamp(max=1) if config.max_grad_norm else None
+        for own, part, its_factors in pieces:
+            direction = self._direction(own, part if clip is None else part * clip, *its_factors)
+            own["weights"].sub_(tensors["lr"] * direction)
+        return norm
+
+    def _direction(
+        self, averages: Mapping[str, Tensor], gradient: Tensor, active: Tensor, *corrections: Tensor
+    ) -> Tensor:
+        config, eps = self._config, self._config.optimizer_eps
+        if config.optimizer == "adam":
+            mean = averages["exp_avg"].lerp_(gradient, active * (1 - _BETA1))
+            square = averages["exp_avg_sq"].lerp_(gradient.square(), active * (1 - _BETA2))
+            return active * (mean / corrections[0]) / (square.sqrt() / corrections[1] + eps)
+        if config.optimizer.startswith("rmsprop"):
+            square = averages["square_avg"].lerp_(gradient.square(), active * (1 - config.rmsprop_alpha))
+            return gradient / (
                 square.sqrt() + eps if config.optimizer == "rmsprop" else (square + eps).sqrt()
             )
-        elif config.optimizer == "adagrad":
-            direction = gradient / (tensors["sum"].add_(gradient.square()).sqrt() + config.optimizer_eps)
-        else:
-            direction = gradient
-        tensors["weights"].sub_(tensors["lr"] * direction)
-        return norm
+        if config.optimizer == "adagrad":
+            return gradient / (averages["sum"].add_(gradient.square()).sqrt() + eps)
+        return gradient
+
+    def _pieces(
+        self, state: Mapping[str, Tensor], gradient: Tensor, factors: list[Tensor]
+    ) -> Iterator[_Piece]:
+        """Parts of each group, so small that the results on the way stay in the processor's cache."""
+        length = max(_PIECE, len(gradient) // _MOST_PIECES)
+        for group, (first, end) in enumerate([(0, self._sizes[0]), (self._sizes[0], len(gradient))]):
+            own = [factor[group] for factor in factors]
+            for start in range(first, end, length):
+                place = slice(start, min(start + length, end))
+                yield {name: whole[place] for name, whole in state.items()}, gradient[place] * own[0], own
 
     def _spread(self, per_group: Tensor) -> Tensor:
         pairs = zip(per_group, self._sizes, strict=True)
