@@ -1,1 +1,1 @@
-"""Work around training: checking an env, and importing a checkpoint."""
+"""Work around training: checking an env, sweeps, comparison, video, export, and importing a checkpoint."""
