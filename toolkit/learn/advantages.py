@@ -59,7 +59,7 @@ def _forward_both(model: ActorCritic, batch: TensorDict, more: dict[str, Tensor]
 
 
 def _in_parts(model: ActorCritic, rows: dict[str, Tensor]) -> tuple[Tensor, ...]:
-    """On a CPU, a whole batch of images as floats takes longer to allocate than to convolve."""
+    """On a CPU, a whole batch of images as floats is slow to allocate, and leaves the cache."""
     parts = math.ceil(sum(x.numel() for x in rows.values() if x.is_cpu) / _MOST_NUMBERS_AT_ONCE)
     if parts <= 1:
         return tuple(model(rows))
