@@ -1,0 +1,44 @@
+"""The runs that commit a0764f4 stored open whole. `runs.py` made them."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import toolkit
+from tests.helpers import rows
+from tests.release import runs
+
+RELEASE = Path(__file__).parent / "a0764f4"
+BEHAVIOUR = json.loads((RELEASE / "behaviour.json").read_text())
+RESUMED = torch.load(RELEASE / "resumed.pt", weights_only=True)
+
+
+@pytest.mark.parametrize("name", runs.NAMES)
+def test_it_acts_as_it_did(name):
+    assert runs.behaviour(RELEASE / name) == pytest.approx(BEHAVIOUR[name], rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", runs.TRAINED)
+def test_it_scores_what_it_scored(name):
+    stored = json.loads((RELEASE / name / "summary.json").read_text())["evaluation"]
+    scores = toolkit.evaluate(RELEASE / name, episodes=1, seed=1, trust_code=True)
+    assert scores["returns"] == pytest.approx(stored["returns"], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", runs.NAMES)
+def test_it_resumes_to_the_weights_that_the_release_reached(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    weights, replay_frames = runs.resume(RELEASE / name)
+    assert "warning: files" not in capsys.readouterr().err
+    torch.testing.assert_close(dict(weights), dict(RESUMED[name][0]), atol=2e-4, rtol=2e-3)
+    assert replay_frames == RESUMED[name][1]
+
+
+@pytest.mark.parametrize("name", ["sac", "tqc", "td3", "dqn"])
+def test_it_resumes_with_every_frame_of_its_replay_memory(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert list((RELEASE / name / "replay").iterdir())
+    runs.resume(RELEASE / name)
+    assert [row["replay_frames"] for row in rows(tmp_path / name)] == list(range(8, runs.RESUMED_TO + 1, 8))
