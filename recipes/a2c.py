@@ -82,7 +82,9 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
     with Run(config, train, each_batch) as run:
         model = run.make_model()
         if config.returns == "gae":
-            advantage = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None)
+            advantage = GAE(
+                gamma=config.gamma, lmbda=config.gae_lambda, value_network=None, device=run.device
+            )
             # A batch is used once and whole, so its advantages are part of the update.
             learner = make_learner(
                 model, config, run.ranks, prepare=lambda batch: advantage(add_values(model, batch))

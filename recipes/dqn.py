@@ -75,7 +75,7 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
         shape = {"hidden": config.hidden, "layer_norm": config.layer_norm, "duelling": config.duelling}
         agent = run.make_agent(make_policy, **shape)
         loss = make_loss(agent, config)
-        loss.make_value_estimator(gamma=config.gamma)
+        loss.make_value_estimator(gamma=config.gamma, device=run.device)
         targets = SoftUpdate(loss, tau=config.tau)
         optimizer = Adam(agent.parameters(), config.lr)
 
@@ -94,7 +94,7 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
         collector = make_collector(run.env, explorer, config, run.ranks, random_frames=config.random_frames)
         run.track(model=agent, learner=update, loss=loss, replay=replay, exploration=random)
 
-        for batch in run.batches(collector):
+        for batch in run.batches(collector, to_device=False):
             replay.extend(batch)
             frames = run.frames + batch.numel() * run.ranks.size
             if frames // config.target_every > run.frames // config.target_every:

@@ -111,7 +111,7 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
     with Run(config, train, each_batch) as run:
         agent = run.make_agent(make_policy, hidden=config.hidden, mean_clip=config.mean_clip)
         loss = make_loss(agent, config)
-        loss.make_value_estimator(gamma=config.gamma)
+        loss.make_value_estimator(gamma=config.gamma, device=run.device)
         targets = SoftUpdate(loss, tau=config.tau)
         optimizer = Adam(loss.parameters(), config.lr)
         trains_actor = torch.ones((), device=run.device)
@@ -132,7 +132,7 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
         collector = make_collector(run.env, explorer, config, run.ranks, random_frames=config.random_frames)
         run.track(model=agent, learner=update, loss=loss, replay=replay)
 
-        for batch in run.batches(collector):
+        for batch in run.batches(collector, to_device=False):
             replay.extend(batch)
             trains_actor.fill_(run.frames >= config.warm_up + config.burn_in * batch.numel() * run.ranks.size)
             for samples in replay.samples(config.minibatch):

@@ -65,7 +65,7 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
     with Run(config, train, each_batch) as run:
         agent = run.make_agent(make_policy, hidden=config.hidden)
         loss = make_loss(agent, config)
-        loss.make_value_estimator(gamma=config.gamma)
+        loss.make_value_estimator(gamma=config.gamma, device=run.device)
         targets = SoftUpdate(loss, tau=config.tau)
         actor = Adam(agent.parameters(), config.lr)
         critics = Adam(loss.qvalue_network_params.parameters(), config.lr)
@@ -92,7 +92,7 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
         collector = make_collector(run.env, explorer, config, run.ranks, random_frames=config.random_frames)
         run.track(model=agent, learner=update, loss=loss, replay=replay)
 
-        for batch in run.batches(collector):
+        for batch in run.batches(collector, to_device=False):
             replay.extend(batch)
             for samples in replay.samples(cycle):
                 run.log(update(samples, cycle))

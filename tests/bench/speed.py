@@ -20,7 +20,7 @@ from tests.bench.workloads import (
     Workload,
 )
 from toolkit.config.files import presets_of
-from toolkit.graphs.native import has_bfloat16
+from toolkit.graphs import has_bfloat16
 
 SB3 = ("sb3", [{"threads": 1}, {"threads": 2}, {"vector": "subproc"}])
 INLINE = {"collector": "inline"}

@@ -6,7 +6,15 @@ from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
 from torchrl import objectives
 from torchrl.data import Bounded, Categorical
-from torchrl.modules import MLP, Actor, ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
+from torchrl.modules import (
+    MLP,
+    Actor,
+    DistributionalQValueActor,
+    ProbabilisticActor,
+    QValueActor,
+    TanhNormal,
+    ValueOperator,
+)
 
 BOX = Bounded(-2, 2, (2,))
 
@@ -28,15 +36,23 @@ def value(width=3):
     return ValueOperator(MLP(width, 1, num_cells=[5]), ["observation"])
 
 
-def q_value():
-    return ValueOperator(MLP(5, 1, num_cells=[5]), ["observation", "action"])
+def q_value(**options):
+    return ValueOperator(MLP(5, 1, num_cells=[5], **options), ["observation", "action"])
 
 
 def q_table():
     return QValueActor(MLP(3, 4, num_cells=[5]), spec=Categorical(4))
 
 
+def q_distribution():
+    support, network = torch.linspace(-2, 2, 5), MLP(3, (5, 4), num_cells=[5])
+    return DistributionalQValueActor(network, support, spec=Categorical(4), action_space="categorical")
+
+
 LOSSES = {
+    "droq": lambda: objectives.SACLoss(gaussian(spec=BOX), q_value(dropout=0.1)),
+    "redq": lambda: objectives.REDQLoss(gaussian(spec=BOX), q_value()),
+    "c51": lambda: objectives.DistributionalDQNLoss(q_distribution(), gamma=0.9),
     "sac": lambda: objectives.SACLoss(gaussian(spec=BOX), [q_value(), q_value()]),
     "td3": lambda: objectives.TD3Loss(
         Actor(MLP(3, 2, num_cells=[5])), [q_value(), q_value()], action_spec=BOX
@@ -50,7 +66,7 @@ LOSSES = {
 
 
 def random_batch(name, rows=8):
-    is_discrete = name in ("dqn", "ppo", "a2c")
+    is_discrete = name in ("dqn", "c51", "ppo", "a2c")
     ended = torch.rand(rows, 1) < 0.3
     after = {"observation": torch.randn(rows, 3), "reward": torch.randn(rows, 1), "done": ended}
     columns = {

@@ -91,9 +91,9 @@ def test_graphed_updates_equal_eager_ones_with_schedules_running(mode):
 def test_an_epoch_never_waits_for_the_card(monkeypatch):
     _, _, learner, batch = prepare("cuda", cuda_graphs=True)
     learner.step(batch, 8)
-    monkeypatch.setattr(
-        learner._stepping, "_metrics", lambda outcomes: outcomes[-1].tensors[0]
-    )  # the one read, after the epoch
+    # The one read, after the epoch.
+    monkeypatch.setattr(learner._stepping, "_metrics", lambda outcomes: outcomes[-1][1][0])
+    monkeypatch.setattr("toolkit.graphs.graph.Graph.is_due", lambda graph: False)  # a check waits too
     torch.cuda.set_sync_debug_mode("error")
     try:
         assert learner.step(batch, 8).is_cuda

@@ -175,7 +175,7 @@ def test_auto_compiles_only_long_runs(updates, tries, monkeypatch, capsys):
 @pytest.mark.parametrize("optimizer", TORCH_OPTIMIZERS)
 def test_no_tensor_is_left_on_the_cpu(env, optimizer, monkeypatch):
     """The meta device, like CUDA, refuses to mix with CPU tensors. It has no values, so none are read."""
-    monkeypatch.setattr(Update, "_metrics", lambda self, outcomes: outcomes[-1].tensors[0])
+    monkeypatch.setattr(Update, "_metrics", lambda self, outcomes: outcomes[-1][1][0])
     with torch.fx.experimental._config.patch(meta_nonzero_assume_all_nonzero=True):
         _, loss, learner, batch = prepare(device="meta", env=env, optimizer=optimizer)
     learner.schedule(0.5, critic_only=True)

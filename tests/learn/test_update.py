@@ -11,7 +11,7 @@ from torchrl.objectives import HardUpdate, SoftUpdate
 from tests.learn.parts import LOSSES, random_batch
 from tests.parallel.on_ranks import on_ranks
 from toolkit.config import AgentConfig
-from toolkit.learn import Update, paths
+from toolkit.learn import Update
 from toolkit.parallel import Ranks
 
 
@@ -24,7 +24,7 @@ def train(name, mode, make_optimizer=optim.Adam, make_targets=None, ranks=None, 
     loss = LOSSES[name]()
     optimizer = make_optimizer([p for p in loss.parameters() if p.requires_grad], lr=0.01)
     schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
-    has_targets = name in ("sac", "td3", "ddpg", "dqn")
+    has_targets = name not in ("ppo", "ppo-tanh", "a2c")
     targets = (make_targets or (lambda loss: SoftUpdate(loss, tau=0.3)))(loss) if has_targets else None
 
     def step(batch):
@@ -152,14 +152,16 @@ def scaled_steps(kind, mode):
 
 FROZEN_BY_A_GRAPH = ["a counter", "an iterator", "a list", "a number set outside", "a global", "a generator"]
 FROZEN_BY_A_GRAPH += ["a tensor that the step replaces", "NumPy's generator", "Python's generator"]
-FROZEN_BY_A_GRAPH += ["numpy()", "a branch", "a mask", "a class attribute", "a slot", "a new key"]
-FROZEN_BY_A_GRAPH += ["an entry of a TensorDict", "a value read from a tensor"]
+FROZEN_BY_A_GRAPH += ["numpy()", "a branch", "a mask", "a class attribute", "a slot"]
+FROZEN_BY_A_GRAPH += ["a value read from a tensor"]
 
 
 @pytest.mark.parametrize(
     "kind",
     [
         *FROZEN_BY_A_GRAPH,
+        "a new key",
+        "an entry of a TensorDict",
         "a tensor replaced outside",
         "a tensor changed in place",
         "dropout",
@@ -250,13 +252,9 @@ def test_several_optimisers_resume_to_the_bit(mode):
 
 def test_two_backward_passes_in_one_step_are_both_averaged():
     def run(ranks):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(paths, "compile_graph", lambda graph, *_: graph)
-            update, networks = two_networks("on", ranks=ranks)
-            for _ in range(3):
-                update(
-                    TensorDict(x=torch.tensor([[1.0], [3.0]]), batch_size=[2]).chunk(ranks.size)[ranks.rank]
-                )
+        update, networks = two_networks("on", ranks=ranks)
+        for _ in range(3):
+            update(TensorDict(x=torch.tensor([[1.0], [3.0]]), batch_size=[2]).chunk(ranks.size)[ranks.rank])
         return update.compiled, networks.state_dict()
 
     torch.testing.assert_close(on_ranks(2, run), [run(Ranks())] * 2, atol=1e-5, rtol=1e-4)

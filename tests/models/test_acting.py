@@ -33,7 +33,9 @@ def test_acting_in_numpy_equals_torch_as_the_weights_change_and_move(normalize):
             parameter.data = parameter.data.clone()
         for tensor in model.state_dict().values():
             tensor += torch.randn_like(tensor) / 10
-        expected = model.outputs(acting._tensors(inputs))[0].detach().numpy()
+        expected = (
+            model.outputs({key: torch.from_numpy(array) for key, array in inputs.items()})[0].detach().numpy()
+        )
         np.testing.assert_allclose(acting.act(inputs, None)["outputs"], expected, rtol=1e-4, atol=1e-5)
 
 

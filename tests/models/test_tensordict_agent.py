@@ -17,7 +17,7 @@ from toolkit import InputError
 from toolkit.collect import make_collector
 from toolkit.envs import EnvSource
 from toolkit.learn import Learner
-from toolkit.models import Features, Policy, Spaces, TensorDictAgent, tensordict_acting
+from toolkit.models import Features, Policy, Spaces, TensorDictAgent
 from toolkit.run import Run
 
 
@@ -75,12 +75,11 @@ def batches(make_policy, count=2, **settings):
 
 
 @pytest.mark.parametrize("name", POLICIES)
-def test_traced_acting_equals_the_policy_itself_as_its_weights_change(name, monkeypatch):
+def test_traced_acting_equals_the_policy_itself_as_its_weights_change(name):
     actions, make_policy, is_traced = POLICIES[name]
-    _, fast, collector = batches(make_policy, env=lambda: Counter(actions=actions))
-    assert bool(collector._rollout._player.actor._acting._traced) == is_traced
-    monkeypatch.setattr(tensordict_acting, "_MOST_TRACES", 0)
-    _, plain, _ = batches(make_policy, env=lambda: Counter(actions=actions))
+    _, fast, collector = batches(make_policy, env=lambda: Counter(actions=actions), compile="auto")
+    assert collector._rollout._player.actor._acting._sample._compiled.is_traced == is_traced
+    _, plain, _ = batches(make_policy, env=lambda: Counter(actions=actions), compile="off")
     torch.testing.assert_close(fast.to_dict(), plain.to_dict())
     assert len(fast["action"].flatten(0, 1).unique(dim=0)) > 2
 

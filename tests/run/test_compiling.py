@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from tests.helpers import last_checkpoint, make_model, rows, small_config
-from toolkit.learn import ReplayMemory, paths, replay
+from toolkit.learn import ReplayMemory, replay
 from toolkit.recipes import a2c, ppo, sac
 
 SAC = {"hidden": (8,), "frames": 96, "warm_up": 32, "replay_size": 40, "replay_ratio": 4, "minibatch": 8}
@@ -43,7 +43,7 @@ def test_ctrl_c_does_not_wait_for_the_compiler_and_the_resume_is_exact(tmp_path,
     if frames_before:
         train("parts", frames=frames_before)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(paths, "compile_graph", interrupted)
+        patch.setattr("toolkit.graphs.graph.Program", interrupted)
         train("parts")
     assert json.loads((tmp_path / "parts/summary.json").read_text())["status"] == "interrupted"
     train("parts")

@@ -3,15 +3,17 @@
 import functools
 import importlib
 import json
+import re
+from collections import Counter
 
 import pytest
 import torch
 
-from tests.helpers import random_decisions, small_config
-from tests.pretend_gpu import WrongDevice, on_pretend_gpu, pretend_gpu
+from tests.helpers import last_checkpoint, random_decisions, small_config
+from tests.pretend_gpu import WrongDevice, on_pretend_gpu, pretend_gpu, traffic
 from tests.tiny_teams import Relay
 from toolkit.parallel.processes import Children
-from toolkit.recipes import ppo, sac
+from toolkit.recipes import a2c, dqn, ppo, sac, td3
 from toolkit.run import Run
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real card is tested instead")
@@ -43,20 +45,93 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_no_tensor_is_on_the_wrong_device_in_a_run_or_its_resume(case, tmp_path, monkeypatch):
+def test_a_run_and_its_resume_are_captured_with_no_tensor_on_the_wrong_device(
+    case, tmp_path, monkeypatch, capfd
+):
     recipe, start = importlib.import_module(f"toolkit.recipes.{case.split()[0]}"), Children.start
     monkeypatch.setattr(
         Children,
         "start",
         lambda own, target, jobs: start(own, functools.partial(on_pretend_gpu, target), jobs),
     )
-    monkeypatch.setattr("toolkit.models.tensordict_acting._MOST_TRACES", 0)  # a trace sees the real device
     data = {"data": random_decisions(SMALL, tmp_path / "data.npz")} if case == "bc" else {}
     with pretend_gpu():
-        for more in ({}, {"frames": 64, "resume": True}):
+        for more in ({}, {"frames": 64, "resume": True, "compile": "on", "cuda_graphs": True}):
             result = recipe.train(recipe.Config(**SMALL | CASES[case] | data | more, out=tmp_path))
     assert result.frames >= 64
-    assert json.loads((tmp_path / "summary.json").read_text())["hardware"]["device"] == "cuda:0"
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["hardware"]["device"] == "cuda:0"
+    assert re.findall("The (?:update|policy) runs .*", capfd.readouterr().err) == []
+    assert summary["compiled"]
+
+
+def traffic_of_a_batch(recipe, folder, monkeypatch, **settings):
+    monkeypatch.setattr("toolkit.graphs.graph.Graph.is_due", lambda _: False)  # a check waits, but is rare
+    monkeypatch.setattr("toolkit.run.keeper.Keeper.refresh_recent", lambda *_: None)  # likewise
+    seen, fast = [], {"frames": 96, "compile": "on", "cuda_graphs": True, "log_every": 10**6}
+    with pretend_gpu():
+        config = recipe.Config(**SMALL | fast | settings, out=folder)
+        recipe.train(config, lambda _: seen.append(Counter(traffic)))
+    return dict(seen[-2] - seen[-3])
+
+
+OFF_POLICY = SAC | {"hidden": (256, 256), "minibatch": 256, "replay_ratio": 128, "replay_size": 1000}
+
+
+@pytest.mark.parametrize(("recipe", "updates"), [(sac, 4), (td3, 2), (dqn, 4)])
+@pytest.mark.parametrize("device", ["cuda", "auto"])
+def test_copies_and_waits_of_an_off_policy_batch(recipe, updates, device, tmp_path, monkeypatch):
+    env = "CartPole-v1" if recipe is dqn else "Pendulum-v1"
+    found = traffic_of_a_batch(recipe, tmp_path, monkeypatch, **OFF_POLICY, device=device, env=env)
+    # A step on the card takes one copy each way. On the CPU none does, and the weights come once.
+    steps, weights = (4, 0) if device == "cuda" else (0, 1)
+    # New rows and a draw's places go up. The metrics of all its updates come back together.
+    reads = steps + weights + 1 + (recipe is dqn)  # it logs epsilon
+    assert found == {"uploads": steps + 2, "reads": reads, "waits": reads, "replays": steps + updates}
+
+
+@pytest.mark.parametrize("recipe", [ppo, a2c])
+def test_on_policy_traffic_is_one_copy_each_way_for_a_step_and_none_for_an_update(
+    recipe, tmp_path, monkeypatch
+):
+    epochs = [
+        {"minibatch": 4, "epochs": count, "collector": "inline"} if recipe is ppo else {} for count in (1, 3)
+    ]
+    short = traffic_of_a_batch(recipe, tmp_path / "short", monkeypatch, steps=4, **epochs[0])
+    long = traffic_of_a_batch(recipe, tmp_path / "long", monkeypatch, steps=8, **epochs[1])
+    assert [long[kind] - short[kind] for kind in ("uploads", "reads", "waits")] == [4, 4, 4]
+    assert (short["uploads"], short["waits"]) == (4 + 2, 4 + (7 if recipe is ppo else 4))
+
+
+@pytest.mark.parametrize("more", [{}, {"frame_stack": 2, "n_step": 3, "priority": 0.5, "normalize": True}])
+def test_the_place_of_the_replay_memory_and_of_acting_changes_no_result(more, tmp_path):
+    def train(name, free_bytes, **settings):
+        with pretend_gpu(free_bytes):
+            config = sac.Config(
+                **SMALL | OFF_POLICY | {"replay_size": 24, "compile": "off"} | more | settings,
+                out=tmp_path / name,
+            )
+            sac.train(config)
+        return last_checkpoint(tmp_path / name)["model_state_dict"]
+
+    on_host = train("host", 0, frames=96)
+    torch.testing.assert_close(train("card", 2**30, frames=96, device="auto"), on_host, atol=0, rtol=0)
+    train("parts", 2**30, frames=48)
+    if not more:  # priorities follow the budget
+        torch.testing.assert_close(train("parts", 2**30, frames=96, resume=True), on_host, atol=0, rtol=0)
+
+
+def test_a_cards_generator_is_saved_and_restored(tmp_path, monkeypatch):
+    state, restored = torch.arange(16, dtype=torch.uint8), []
+    with pretend_gpu(), monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "get_rng_state", lambda device: state)
+        patch.setattr(torch.cuda, "set_rng_state", lambda own, device: restored.append(own.tolist()))
+        for frames in (16, 24):
+            restored.clear()
+            sac.train(
+                sac.Config(**SMALL | SAC | {"frames": frames}, compile="off", resume=True, out=tmp_path)
+            )
+    assert restored[0] == last_checkpoint(tmp_path)["card_generator"].tolist() == state.tolist()
 
 
 def test_a_tensor_that_is_left_behind_fails(tmp_path, monkeypatch):

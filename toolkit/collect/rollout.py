@@ -19,6 +19,7 @@ from toolkit.errors import notice
 from toolkit.graphs.gpu import GpuOptions
 from toolkit.models import Agent
 from toolkit.models.distribution import uniform_actions
+from toolkit.models.on_host import OnHost
 from toolkit.parallel import Ranks
 from toolkit.parallel.isolation import seed_globals
 from toolkit.parallel.seeds import Stream, derive_seed
@@ -53,7 +54,13 @@ class Assignment:
             for sentence in source.transform_warnings(ranks.size):
                 notice(f"warning: {sentence}")
         indices = range(ranks.rank * config.envs, (ranks.rank + 1) * config.envs)
-        gpu = GpuOptions(config.pin_memory, config.cuda_graphs, config.compile != "off")
+        gpu = GpuOptions(
+            config.pin_memory,
+            config.cuda_graphs,
+            config.compile != "off",
+            config.device == "auto",
+            ranks.rank == 0,
+        )
         frames = {"batch_frames": config.envs * config.steps * ranks.size, "random_frames": random_frames}
         reward_clip = getattr(config, "reward_clip", None)
         return cls(source, indices, config.steps, config.gamma, config.seed, reward_clip, gpu, **frames)  # type: ignore[arg-type]
@@ -68,7 +75,9 @@ class Assignment:
     def split(self, parts: int) -> list["Assignment"]:
         edges = [len(self.indices) * part // parts for part in range(parts + 1)]
         shares = (self.indices[edges[part] : edges[part + 1]] for part in range(parts))
-        return [dataclasses.replace(self, indices=share) for share in shares]
+        options = [self.gpu, *[self.gpu._replace(reports=False)] * (parts - 1)]
+        pairs = zip(shares, options, strict=True)
+        return [dataclasses.replace(self, indices=share, gpu=gpu) for share, gpu in pairs]
 
     def seeds(self, stream: Stream) -> list[int]:
         # With the frame count in them, a resumed run does not play its first episodes again.
@@ -180,7 +189,9 @@ class Rollout:
     def __init__(self, envs: EnvBatch, assignment: Assignment, agent: Agent) -> None:
         self.envs = envs
         self._recorder = Recorder(assignment)
-        self._player = Player(assignment, agent, self._recorder)
+        self._on_host = OnHost(agent, envs.size, assignment.gpu.may_leave_card)
+        with self._on_host.lent():
+            self._player = Player(assignment, agent, self._recorder)
         self._indices, self._log = assignment.indices, ActionLog(envs)
         self.restored = self._restore(assignment)
 
@@ -208,13 +219,19 @@ class Rollout:
     def play(self, version: int, beat: Callable[[], object] = lambda: None) -> TensorDict:
         """One batch from the model's present weights. `beat` is called at every step."""
         envs, player = self.envs, self._player
-        for noise in player.noise(player.steps):
-            self._recorder.step(envs, player.decide(envs.observations, noise, envs.is_init))
-            beat()
-        return self._batch(version)
+        with self._on_host.lent():
+            for noise in player.noise(player.steps):
+                self._recorder.step(envs, player.decide(envs.observations, noise, envs.is_init))
+                beat()
+            return self._batch(version)
 
     def play_episodes(self, version: int, beat: Callable[[], object] = lambda: None) -> TensorDict:
         """One whole episode in each env, padded with zero rewards to the length of the longest."""
+        with self._on_host.lent():
+            self._play_to_the_end(beat)
+            return self._batch(version)
+
+    def _play_to_the_end(self, beat: Callable[[], object]) -> None:
         envs, playing = self.envs, np.ones(self.envs.size, bool)
         for _ in range(_LONGEST_EPISODE // _NOISE_STEPS):
             for noise in self._player.noise(_NOISE_STEPS):
@@ -224,7 +241,7 @@ class Rollout:
                 beat()
                 if not playing.any():
                     envs.reset(dict.fromkeys(range(envs.size)))
-                    return self._batch(version)
+                    return
         raise RuntimeError(
             f"An episode has not ended in {_LONGEST_EPISODE:,} steps. Set --max-episode-steps."
         )

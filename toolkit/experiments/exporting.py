@@ -16,7 +16,7 @@ from toolkit.config.fields import Setting
 from toolkit.errors import InputError, require_extra
 from toolkit.experiments.outputs import draft_of, output_file
 from toolkit.experiments.tables import aligned
-from toolkit.graphs.tracing import unchecked_distributions
+from toolkit.graphs import unchecked_distributions
 from toolkit.models.deployed import Deployed, action_name
 from toolkit.models.policy import normalized_arrays
 from toolkit.run.folder import open_checkpoint

@@ -1,1 +1,22 @@
-"""Turning Python functions of tensors into graphs, for acting and for updates."""
+"""Running a Python function of tensors as a graph, with eager's answer. `compiled` is the one way in."""
+
+from toolkit.graphs.compiled import Compiled, compiled, undisturbed
+from toolkit.graphs.mode import Mode, has_bfloat16
+from toolkit.graphs.reach import Opaque, name_tensors
+from toolkit.graphs.refusal import NotTraced
+from toolkit.graphs.unchecked import unchecked_distributions, unchecked_entropy
+from toolkit.graphs.waiting import around_compiling
+
+__all__ = [
+    "Compiled",
+    "Mode",
+    "NotTraced",
+    "Opaque",
+    "around_compiling",
+    "compiled",
+    "has_bfloat16",
+    "name_tensors",
+    "unchecked_distributions",
+    "unchecked_entropy",
+    "undisturbed",
+]

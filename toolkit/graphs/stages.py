@@ -1,13 +1,13 @@
 """Cutting a graph where it has to come back to Python, as it does to talk to other ranks."""
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 
-from toolkit.graphs.gpu import TensorFunction
+TensorFunction = Callable[..., Sequence[Tensor]]
 
 _LIBRARY = torch.library.Library("toolkit", "FRAGMENT")
 _LIBRARY.define("cut(Tensor value, Tensor? more) -> Tensor")
@@ -71,6 +71,28 @@ def in_stages(
         return results
 
     return run
+
+
+def changed_inputs(module: fx.GraphModule) -> list[int]:
+    """The places of the inputs that the graph writes to."""
+    targets: list[fx.Node] = []
+    for node in module.graph.nodes:
+        if hasattr(node.target, "_schema"):
+            fx.map_arg(written_by(node.target, node.args, node.kwargs), targets.append)
+    bases = set(map(_base, targets))
+    return [index for index, node in enumerate(module.graph.find_nodes(op="placeholder")) if node in bases]
+
+
+def written_by(operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that an operation writes to."""
+    declared = operation._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | dict(kwargs)
+    names = [own.name for own in declared if own.alias_info and own.alias_info.is_write]
+    if (
+        given.get("training") and "backward" not in operation.__name__
+    ):  # a batch norm's schema leaves them out
+        names += ["running_mean", "running_var"]
+    return [given.get(name) for name in names]
 
 
 def _with_cut_as(module: fx.GraphModule, at_cut: Callable[..., Tensor]) -> TensorFunction:

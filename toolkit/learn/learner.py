@@ -11,6 +11,7 @@ from torchrl.objectives import A2CLoss, KLPENPPOLoss, PPOLoss
 from toolkit.config import OptimizerSettings, RunConfig
 from toolkit.learn.advantages import explained_share
 from toolkit.learn.flat_optimizer import FlatOptimizer
+from toolkit.learn.idle import IdleWeights
 from toolkit.learn.objective import LossState, Objective, runs_in_bfloat16
 from toolkit.learn.stepper import Stepper
 from toolkit.learn.update import Minibatch, Update, split
@@ -155,6 +156,6 @@ class Learner:
             return metrics | {"grad_norm": optimizer.rule.apply(optimizer.tensors, gradient)}
 
         update = Update(step, self._config, optimizers=(), updates=updates, ranks=ranks)
-        for name, module in (("loss", loss), ("model", model)):
-            update._names |= {id(parameter): f"{name}.{own}" for own, parameter in module.named_parameters()}
+        named = [*loss.named_parameters("loss"), *model.named_parameters("model")]
+        update._idle = IdleWeights(update._ranks, 1, lambda: {id(own): name for name, own in named})
         return update

@@ -9,8 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torchrl.objectives import ClipPPOLoss, PPOLoss
 
-from toolkit.graphs.native import has_bfloat16
-from toolkit.graphs.tracing import unchecked_entropy
+from toolkit.graphs import has_bfloat16, unchecked_entropy
 from toolkit.models import ActorCritic, Agent
 from toolkit.models.cores import unrolling
 from toolkit.models.encoders import Convolutions

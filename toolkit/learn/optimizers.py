@@ -1,7 +1,6 @@
-"""An update's `torch.optim` optimisers: saved as one, and set up so that their steps can be traced."""
+"""An update's `torch.optim` optimisers: saved as one."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,46 +13,10 @@ _HOW_IT_RUNS = ("foreach", "fused", "capturable")
 class Optimizers:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = list(optimizers)
-        self._rates: list[tuple[dict[str, Any], Tensor]] = []
 
     def parameters(self) -> list[Tensor]:
         found = {id(parameter): parameter for group in self._groups() for parameter in group["params"]}
         return list(found.values())
-
-    def state_count(self) -> int:
-        """It grows at the first step, when most optimisers make their statistics."""
-        return sum(len(state) for optimizer in self._optimizers for state in optimizer.state.values())
-
-    def rate_slots(self) -> set[tuple[int, str]]:
-        """Where the learning rates are that a graph takes from `read_rates`."""
-        return {(id(group), "lr") for group in self._groups_with_numbers()}
-
-    def make_traceable(self) -> None:
-        self._rates = [(g, g["params"][0].new_full((), g["lr"])) for g in self._groups_with_numbers()]
-        for optimizer in self._optimizers:
-            for parameter, state in optimizer.state.items():
-                if isinstance(state.get("step"), Tensor):  # torch leaves it on the CPU
-                    state["step"] = state["step"].to(parameter.device)
-
-    def read_rates(self) -> None:
-        """Schedulers set Python numbers, so a graph reads copies of them."""
-        for group, rate in self._rates:
-            rate.fill_(group["lr"])
-
-    @contextmanager
-    def tracing(self) -> Iterator[None]:
-        """Picks, for each optimiser, the form of its step that reads no tensor's value."""
-        before = [(group, dict(group)) for group in self._groups()]
-        try:
-            for group in self._groups():
-                form = {"capturable": True, "fused": False, "foreach": False}
-                group.update({name: value for name, value in form.items() if name in group})
-            for group, rate in self._rates:
-                group["lr"] = rate
-            yield
-        finally:
-            for group, values in before:
-                group.update(values)
 
     def state_dict(self) -> dict[str, Any]:
         """As if one optimiser had all the groups."""
@@ -85,6 +48,3 @@ class Optimizers:
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
-
-    def _groups_with_numbers(self) -> list[dict[str, Any]]:
-        return [group for group in self._groups() if isinstance(group.get("lr"), int | float)]

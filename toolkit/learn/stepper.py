@@ -9,7 +9,7 @@ from torch import Tensor
 
 from toolkit.config.base import BaseConfig
 from toolkit.learn.flat_optimizer import FlatOptimizer, Rule
-from toolkit.learn.update import Update
+from toolkit.learn.update import Update, split
 
 
 class Stepper:
@@ -17,7 +17,7 @@ class Stepper:
         self._own = optimizer.tensors
         self.stepped = dict(optimizer.tensors)
         self._update = Update(
-            functools.partial(_apply, optimizer.rule, self.stepped), config, optimizers=(), updates=updates
+            functools.partial(_apply, optimizer.rule), config, optimizers=(), updates=updates
         )
         self.compiled_elsewhere = False
 
@@ -26,7 +26,9 @@ class Stepper:
         return self._update.compiled or self.compiled_elsewhere
 
     def apply(self, gradient: Tensor) -> dict[str, float]:
-        return self._update(TensorDict(gradient=gradient.to(self.stepped["weights"].device)))
+        # As the step's batch, because a check works on copies of that, and so leaves other workers alone.
+        entries = self.stepped | {"gradient": gradient.to(self.stepped["weights"].device)}
+        return self._update._metrics(self._update._take_all(split(entries, torch.Size(), None)))
 
     def shared_copy(self) -> dict[str, Tensor]:
         """The weights and the optimiser's statistics, in shared memory."""
@@ -35,7 +37,7 @@ class Stepper:
 
     def share(self, shared: Mapping[str, Tensor]) -> None:
         """Step `shared` from now on."""
-        # Compiling takes steps and takes them back, which must not happen to what other workers use.
+        # The first call writes whole tensors back, which would undo the steps of other workers.
         self.stepped.update({name: own.to("cpu", copy=True) for name, own in self._own.items()})
         self.apply(torch.ones_like(self.stepped["weights"]))
         self.stepped.update(shared)
@@ -45,5 +47,5 @@ class Stepper:
             self._own[name].copy_(shared[name])
 
 
-def _apply(rule: Rule, tensors: Mapping[str, Tensor], batch: TensorDict) -> dict[str, Tensor]:
-    return {"grad_norm": rule.apply(tensors, batch["gradient"])}
+def _apply(rule: Rule, batch: TensorDict) -> dict[str, Tensor]:
+    return {"grad_norm": rule.apply(dict(batch.items()), batch["gradient"])}

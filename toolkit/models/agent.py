@@ -56,7 +56,12 @@ class Agent(nn.Module, ABC):
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        weight = next(self.parameters(), None)
+        return torch.device("cpu") if weight is None else weight.device
+
+    def tensors(self) -> list[Tensor]:
+        """All that `to` moves."""
+        return [*self.parameters(), *self.buffers()]
 
     @abstractmethod
     def acting(self, envs: int, gpu: GpuOptions = GpuOptions()) -> Actor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
-from toolkit.graphs.tracing import NotTraced
+from toolkit.graphs import NotTraced
 
 _MOST_PADDING = 4
 _MOST_UNROLLED = {"cpu": 256, "cuda": 32}  # compiling takes longer with each

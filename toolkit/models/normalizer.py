@@ -7,6 +7,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from toolkit.graphs.gpu import upload
 from toolkit.spaces import Spaces
 from toolkit.spaces.layout import ACHIEVED, DESIRED
 
@@ -44,8 +45,10 @@ class RunningMoments(nn.Module):
         linear, squared = sums[:-1].chunk(2)
         count = self.count + sums[-1]
         moved = linear / count
-        self.variance.copy_(((self.variance * self.count + squared) / count - moved.square()).clamp_min(0))
-        self.mean.add_(moved)
+        variance = ((self.variance * self.count + squared) / count - moved.square()).clamp_min(0)
+        has_rows = sums[-1] > 0  # not as an `if`, which would wait for a card
+        self.variance.copy_(variance.where(has_rows, self.variance))
+        self.mean.add_(moved.where(has_rows, 0))
         self.count.copy_(count)
         self.shift.copy_(self.mean)
         self.scale.copy_((self.variance + _EPSILON).rsqrt())
@@ -71,6 +74,8 @@ class Standardizer(nn.Module):
     def sums(self, batch: TensorDict) -> list[Tensor]:
         played = batch.get(("collector", "mask"), None)
         columns = {key: batch[key] if played is None else batch[key][played] for key in self._shapes}
+        if columns:  # an off-policy batch stays on the host
+            columns = upload(columns, next(self.buffers()).device, pin_memory=False)
         return [self._of(key).sums(self._rows(key, column)) for key, column in columns.items()]
 
     def add(self, sums: list[Tensor]) -> None:
@@ -78,8 +83,7 @@ class Standardizer(nn.Module):
         for key, own in zip(self._shapes, sums, strict=True):
             totals[self._of(key)] = totals.get(self._of(key), 0) + own
         for moments, total in totals.items():
-            if total[-1]:
-                moments.add(total)
+            moments.add(total)
 
     def _of(self, key: Any) -> RunningMoments:
         return cast(RunningMoments, self.moments[self._indices[key]])

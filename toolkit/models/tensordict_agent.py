@@ -84,6 +84,10 @@ class TensorDictAgent(Agent):
         explorer.standardizer = self.standardizer
         return explorer
 
+    def tensors(self) -> list[Tensor]:
+        bounds = [value for options in self._distribution_options() for value in options.values()]
+        return [*super().tensors(), *(value for value in bounds if isinstance(value, Tensor))]
+
     def acting(self, envs: int, gpu: GpuOptions = GpuOptions()) -> Actor:
         return NumpyFront(self, envs, gpu)
 
@@ -177,10 +181,12 @@ class TensorDictAgent(Agent):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A distribution's bounds move to a device with the weights, though TorchRL holds them in a dict."""
-        for module in self.policy.modules():
-            options = vars(module).get("distribution_kwargs") or {}
+        for options in self._distribution_options():
             options.update({name: fn(value) for name, value in options.items() if isinstance(value, Tensor)})
         return super()._apply(fn, recurse)
+
+    def _distribution_options(self) -> list[dict[str, Any]]:
+        return [vars(module).get("distribution_kwargs") or {} for module in self.policy.modules()]
 
 
 def _is_under(key: Any, parent: Any) -> bool:

@@ -97,9 +97,10 @@ class Group:
         self._cleanup.close()
 
     def _leave(self, device: torch.device) -> None:
-        if self.is_broken and device.type == "cuda":
-            # NCCL's orderly shutdown would wait for ranks that are waiting in a collective.
-            distributed.distributed_c10d._abort_process_group()
+        # NCCL's orderly shutdown would wait for ranks that are waiting in a collective.
+        abort = getattr(distributed.distributed_c10d, "_abort_process_group", None)
+        if abort and self.is_broken and device.type == "cuda":
+            abort()
         else:
             distributed.destroy_process_group()
 

@@ -18,6 +18,7 @@ class Progress:
         self._total = total
         self._shown: dict[str, str] = {}
         self._last_line = (time.monotonic(), done)
+        self._waited_for: set[str] = set()
         self._bar = None
         if _has_display():
             self._bar = tqdm(initial=done, total=total, unit=" frames", unit_scale=True, dynamic_ncols=True)
@@ -44,10 +45,11 @@ class Progress:
     def waiting(self, what: str) -> Iterator[None]:
         """Says what the run is doing in place of frames. Its time does not count towards the speed."""
         began = time.monotonic()
-        if self._bar is None:
-            notice(f"{what}...")
-        else:
+        if self._bar is not None:
             self._bar.display(f"{what}...")
+        elif what not in self._waited_for:
+            notice(f"{what}...")
+        self._waited_for.add(what)
         try:
             yield
         finally:

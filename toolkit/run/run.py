@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import TracebackType
 from typing import Any, Self, cast
 
@@ -17,9 +17,9 @@ from toolkit.config.groups import TeamSettings
 from toolkit.envs import EnvSource
 from toolkit.envs.scores import NORMALIZED
 from toolkit.errors import InputError, WorkerFailed, notice
+from toolkit.graphs import around_compiling
 from toolkit.graphs.gpu import upload
-from toolkit.learn import Learner, OffPolicyConfig
-from toolkit.learn.waiting import around_compiling
+from toolkit.learn import Learner, OffPolicyConfig, Update
 from toolkit.models import ActorCritic, Agent, Team, TensorDictAgent
 from toolkit.models.normalizer import Standardizer
 from toolkit.parallel.group import Group
@@ -164,6 +164,10 @@ class Run:
         """
         parts = {"model": model, **({} if learner is None else {"learner": learner}), **others}
         parts |= {f"{name}.loss": own._loss_state for name, own in parts.items() if isinstance(own, Learner)}
+        updates = {name: own._stepping if isinstance(own, Learner) else own for name, own in parts.items()}
+        parts |= {
+            f"{name}.compiling": own._history for name, own in updates.items() if isinstance(own, Update)
+        }
         if self.env.transforms and self.env.transforms.is_shared:
             parts[ENV_TRANSFORMS] = self.env.transforms
         self._state.track(parts, self._fetch_page)
@@ -184,12 +188,18 @@ class Run:
                 pass
 
     def batches(
-        self, collector: Collector, *, stop_at: float | None = None, first_return: float | None = None
+        self,
+        collector: Collector,
+        *,
+        stop_at: float | None = None,
+        first_return: float | None = None,
+        to_device: bool = True,
     ) -> Iterator[TensorDict]:
         """Yield batches, on the run's device, until the budget is spent or the goal is passed.
 
         `stop_at` is the goal if the config names none. The running return starts from `first_return`, if
-        that is below the goal, or else from the first episodes' mean.
+        that is below the goal, or else from the first episodes' mean. With `to_device=False`, a batch stays
+        where it was collected, which saves two copies if it only goes into a `Replay`.
         """
         state = self._state
         if not state.tracked:
@@ -216,10 +226,10 @@ class Run:
             if expects_old_episodes and not all(share.restored for share in shares):
                 notice("This run's envs cannot be put back as they were, so it goes on with new episodes.")
             expects_old_episodes = False
-            batch, arrived = (
-                upload(collected.batch, self.device, self._config.pin_memory),
-                time.perf_counter(),
-            )
+            batch = collected.batch
+            if to_device:
+                batch = upload(batch, self.device, self._config.pin_memory)
+            arrived = time.perf_counter()
             self._in_hand, self._is_empty = shares, False
             if len(batch):
                 state.model.observe(batch, self.ranks.sum)
@@ -290,8 +300,10 @@ class Run:
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
-        shown = self._keeper.progress.waiting("Compiling the update") if self._keeper else nullcontext()
-        with shown, self._signals.interruptible():
+        with ExitStack() as held:
+            if self._keeper and self._in_hand:  # a policy is too quickly compiled to speak of
+                held.enter_context(self._keeper.progress.waiting("Compiling the update"))
+            held.enter_context(self._signals.interruptible())
             yield
 
     def _make_keeper(self) -> Keeper:

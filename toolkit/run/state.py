@@ -18,6 +18,7 @@ from toolkit.errors import InputError, notice
 from toolkit.learn import Replay, ReplayMemory
 from toolkit.learn.off_policy.replay import Shelf
 from toolkit.models import Agent
+from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.run.checkpoint import EVOLVED, Checkpoint, as_numpy, require_finite, storable
 from toolkit.run.metrics import Metrics
 
@@ -112,6 +113,13 @@ class RunState:
         if missing := [name for name in parts if name not in states and name.isidentifier()]:
             notice(f"warning: the checkpoint has no {' or '.join(missing)}, so that starts afresh.")
         torch.set_rng_state(stored["generator"])
+        if (device := parts["model"].device).type == "cuda":
+            if stored.get("card_generator") is None:  # the weights' seed would give the first noise again
+                torch.cuda.manual_seed_all(
+                    derive_seed(self._config.seed, Stream.WEIGHTS, self.counters.frames)
+                )
+            else:
+                torch.cuda.set_rng_state(stored["card_generator"], device)
 
     def capture(self) -> Checkpoint:
         """A copy of the state, less the parts that are too `bulky` to copy often."""
@@ -120,6 +128,7 @@ class RunState:
         states = {name: storable(part.state_dict(), name, copy=True) for name, part in parts}
         require_finite([list(self.model.parameters()), states.get("learner")], may_be_infinite=False)
         require_finite(states, may_be_infinite=True)  # a bound may be
+        device = self.model.device
         return dataclasses.asdict(self.counters) | {
             "recipe": self._config.recipe,
             "config": self.settings,
@@ -130,6 +139,7 @@ class RunState:
             "positions": storable(self.positions, "positions"),
             "env_changes": storable(self.env_changes, "set_env"),
             "generator": torch.get_rng_state(),
+            "card_generator": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
         }
 
     def bulky_as_of_now(self) -> Callable[[Checkpoint, Shelf], Checkpoint]:

@@ -5,7 +5,7 @@ import fcntl
 import hashlib
 import os
 import platform
-import re
+import shlex
 import shutil
 import subprocess
 from collections.abc import Callable
@@ -14,11 +14,13 @@ from pathlib import Path
 
 from toolkit.config.cache import cache_folder, keep_newest
 from toolkit.errors import InputError
+from toolkit.graphs.mode import processor
 
 SOURCE = Path(__file__).with_name("kernels.cpp")
 _TUNING = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 _FLAGS = ["-std=c++17", "-O2", _TUNING, "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing"]
 _FLAGS += ["-fopenmp-simd", "-shared", "-fPIC"]
+_USUAL_COMPILERS = ("g++", "c++", "clang++")
 _LIBRARIES_KEPT = 20
 
 
@@ -27,45 +29,53 @@ class NoKernels(Exception):
 
 
 def load_kernels() -> Callable[[int, int, ctypes.Array], bool]:
-    compiler = os.environ.get("CXX", "clang++" if platform.system() == "Darwin" else "g++")
-    if not shutil.which(compiler):
-        raise NoKernels(f"there is no C++ compiler ({compiler})")
+    asked = os.environ.get("CXX", "").strip()
     try:
-        run = ctypes.CDLL(str(_built(compiler))).run
+        library = cache_folder("kernels") / f"{_fingerprint(asked or _USUAL_COMPILERS[0])}.so"
+        if not _is_whole(library):
+            _build(library, _compiler(asked))
     except (InputError, OSError) as error:
         raise NoKernels(f"it has nowhere to keep a library. {str(error).rstrip('.')}") from error
+    with suppress(OSError):  # a cache may be read-only
+        os.utime(library)
+    try:
+        run = ctypes.CDLL(str(library)).run
+    except OSError as error:
+        raise NoKernels(
+            f"its library cannot be loaded ({error}). Set XDG_CACHE_HOME to a folder not mounted noexec"
+        ) from error
     run.argtypes, run.restype = [ctypes.c_void_p, ctypes.c_longlong, ctypes.c_void_p], ctypes.c_bool
     return run
 
 
-def has_bfloat16() -> bool:
-    """Whether bfloat16 is known to be faster here. That has been measured only on AMD's, which have SSE4a."""
-    return {"avx512_bf16", "sse4a"} <= set(_processor().split())
+def _compiler(asked: str) -> list[str]:
+    """As for make, CXX is a command line, such as `ccache g++`."""
+    for command in [asked] if asked else _USUAL_COMPILERS:
+        if shutil.which((words := shlex.split(command))[0]):
+            return words
+    raise NoKernels(f"there is no C++ compiler ({asked or ', '.join(_USUAL_COMPILERS)})")
 
 
-def _processor() -> str:
-    with suppress(OSError, IndexError):
-        return re.findall(r"(?m)^(?:flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text())[0]
-    return platform.node()
-
-
-def _built(compiler: str) -> Path:
-    library = cache_folder("kernels") / f"{_fingerprint(compiler)}.so"
+def _build(library: Path, compiler: list[str]) -> None:
     with open(library.with_suffix(".lock"), "w") as lock:
         with suppress(OSError):  # where it can, one process compiles for all
             fcntl.flock(lock, fcntl.LOCK_EX)
-        checksum = library.with_suffix(".sha256")  # loading a library that was cut short kills the process
-        if not (library.exists() and checksum.exists() and checksum.read_bytes() == _digest(library)):
-            partial = library.with_suffix(f".{os.getpid()}")
-            done = subprocess.run([compiler, *_FLAGS, SOURCE, "-o", partial], capture_output=True, text=True)
-            if done.returncode:
-                errors = [line for line in done.stderr.splitlines() if "error" in line]
-                raise NoKernels(f"compiling with {compiler} failed ({[*errors, done.returncode][0]})")
-            partial.replace(library)
-            checksum.write_bytes(_digest(library))
-            keep_newest(library.parent, "*.so", _LIBRARIES_KEPT)
-        os.utime(library)
-    return library
+        if _is_whole(library):
+            return
+        partial = library.with_suffix(f".{os.getpid()}")
+        done = subprocess.run([*compiler, *_FLAGS, SOURCE, "-o", partial], capture_output=True, text=True)
+        if done.returncode:
+            errors = [line for line in done.stderr.splitlines() if "error" in line]
+            raise NoKernels(f"compiling with {shlex.join(compiler)} failed ({[*errors, done.returncode][0]})")
+        partial.replace(library)
+        library.with_suffix(".sha256").write_bytes(_digest(library))
+        keep_newest(library.parent, "*.so", _LIBRARIES_KEPT)
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a library that was cut short kills the process."""
+    checksum = library.with_suffix(".sha256")
+    return library.exists() and checksum.exists() and checksum.read_bytes() == _digest(library)
 
 
 def _digest(file: Path) -> bytes:
@@ -73,7 +83,6 @@ def _digest(file: Path) -> bytes:
 
 
 def _fingerprint(compiler: str) -> str:
-    """Of all that the library depends on. Nodes with other processors may share one home folder."""
-    program = os.stat(shutil.which(compiler) or compiler)
-    described = (SOURCE.read_text(), _FLAGS, compiler, program.st_size, platform.libc_ver(), _processor())
+    """Nodes with other processors may share one home folder. An image may have dropped its compiler."""
+    described = (SOURCE.read_text(), _FLAGS, compiler, platform.libc_ver(), processor())
     return hashlib.sha256(repr(described).encode()).hexdigest()[:32]

@@ -109,10 +109,11 @@ class Lowering:
         return out
 
     def _new(self, operation: str, *values: Value) -> Tensor:
-        """A result on the way, of the first value's dtype."""
+        """A result on the way, of the widest dtype among them."""
         tensors = [value for value in values if isinstance(value, Tensor)]
         shape = torch.broadcast_tensors(*tensors)[0].shape
-        return self._map(self._scratch(shape, tensors[0].dtype), operation, *values)
+        dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+        return self._map(self._scratch(shape, dtype), operation, *values)
 
     def _fold(self, operation: str, source: Tensor, dims: Any, out: Tensor | None = None) -> Tensor:
         """Reduce into `out`, or into a new tensor that keeps the dimensions."""

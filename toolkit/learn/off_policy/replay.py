@@ -15,7 +15,9 @@ from tensordict import TensorDict
 from toolkit.config.files import user_path
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice
+from toolkit.graphs.gpu import download
 from toolkit.learn.off_policy.config import OffPolicyConfig
+from toolkit.learn.off_policy.gathering import Gatherer, Rows
 from toolkit.learn.off_policy.hindsight import Hindsight
 from toolkit.learn.off_policy.log import BACK, LINK_BYTES, Columns, Log
 from toolkit.learn.off_policy.priorities import Priorities
@@ -29,6 +31,7 @@ from toolkit.spaces.layout import ACHIEVED, DESIRED
 _DRAWN_BYTES, _DRAWN_BY_PRIORITY = 4 << 20, 8
 _PAGE_BYTES, _MOST_SPARE_ROWS = 4 << 20, 4096
 _FARTHEST_GOAL = 1_000  # steps
+_PLAYED = ("collector", "mask")
 
 
 class Shelf(Protocol):
@@ -51,7 +54,7 @@ class Replay:
     def __init__(
         self, agent: TensorDictAgent, config: OffPolicyConfig, env: EnvSource, ranks: Ranks | None = None
     ) -> None:
-        self._config, self._ranks, self._agent, self._device = config, ranks or Ranks(), agent, agent.device
+        self._config, self._ranks, self._agent = config, ranks or Ranks(), agent
         spaces, depth = agent.spaces, config.frame_stack
         self._frame_bytes = spaces.frame_bytes
         row_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in spaces.leaves) // depth
@@ -64,6 +67,8 @@ class Replay:
         _require_room(config.replay_size, (config.replay_size + spare) * row_bytes, folder, self._ranks.size)
         self._log = Log(config.replay_size, spare, depth, folder or None)
         self._steps = Steps(agent, self._log, depth)
+        wide = [*self._steps.observed, *self._steps.actions]
+        self._gatherer = Gatherer(self._log, wide, agent.device, config.pin_memory)
         self._priorities = Priorities(self._log.size, config.priority) if config.priority else None
         self._hindsight = Hindsight(env) if config.hindsight else None
         self._collected, self._draws, self._owed = 0, 0, 0.0
@@ -77,12 +82,13 @@ class Replay:
     def extend(self, batch: TensorDict) -> None:
         """Add a collector's batch, of shape (envs, steps)."""
         entries = dict(batch.items(True, True))
-        played = entries.get(("collector", "mask"))
-        steps = {key: entries[key].numpy(force=True) for key in self._steps.needed}
+        needed = {key: entries[key] for key in [*self._steps.needed, *{_PLAYED} & entries.keys()]}
+        steps = {key: column.numpy(force=True) for key, column in download(needed).items()}
+        played = steps.pop(_PLAYED, None)
         if played is None:
             steps = {key: column.reshape(-1, *column.shape[2:]) for key, column in steps.items()}
         else:
-            steps = {key: column[played.numpy(force=True)] for key, column in steps.items()}
+            steps = {key: column[played] for key, column in steps.items()}
         if len(shares := self._ranks.gather(steps)) > 1:
             steps = {key: np.concatenate([share[key] for share in shares]) for key in steps}
         if not (count := len(steps["env"])):
@@ -122,24 +128,27 @@ class Replay:
         rewards, ends = (log.read(key, trail)[..., 0] for key in (REWARD, TERMINATED))
         now = self._steps.observations(first - log.read(BACK, first))
         if self._hindsight:
-            changed = self._relabel(self._hindsight, generator, trail, now[DESIRED], rewards, ends)
+            goals = log.read(*now[DESIRED])
+            changed = self._relabel(self._hindsight, generator, trail, goals, rewards, ends)
         ages = np.arange(len(trail))[:, None]
         lengths = ((ages < lengths) & (ends.cumsum(0) == ends)).sum(0)  # none after a termination
         where = (lengths - 1, np.arange(count))
         later = self._steps.observations(trail[where])
+        columns: dict[Any, np.ndarray | Rows] = {**now, **{after(key): rows for key, rows in later.items()}}
         if self._hindsight:
-            later[DESIRED][changed] = now[DESIRED][changed]
-        columns = now | {after(key): column for key, column in later.items()}
-        columns |= {key: log.read(key, first) for key in self._steps.actions}
+            later_goals = log.read(*later[DESIRED])
+            later_goals[changed] = goals[changed]
+            columns |= {DESIRED: goals, after(DESIRED): later_goals}
+        columns |= {key: Rows(key, first) for key in self._steps.actions}
         columns[REWARD] = (rewards * (ages < lengths) * config.gamma**ages).sum(0, np.float32)[:, None]
-        columns[TERMINATED] = ends[where][:, None]
-        columns["next", "done"] = columns[TERMINATED] | log.read(TRUNCATED, trail[where])
+        columns[TERMINATED] = terminated = ends[where][:, None]
+        columns["next", "done"] = terminated | log.read(TRUNCATED, trail[where])
         if config.n_step > 1:
             columns["steps_to_next_obs"] = lengths[:, None]
         if self._priorities:
             correction = 0.4 + 0.6 * min(1, self._collected / config.frames)
             columns["priority_weight"] = self._priorities.weights(first % log.size, correction)
-        return self._for_the_loss(columns, count)
+        return self._for_the_loss(self._gatherer.gather(columns), count)
 
     def state_dict(self) -> dict[str, Any]:
         return self._mark()(None)
@@ -168,8 +177,7 @@ class Replay:
                 f"on with its last {self.frames:,} frames."
             )
 
-    def _for_the_loss(self, columns: Columns, count: int) -> TensorDict:
-        tensors = {key: torch.from_numpy(column).to(self._device) for key, column in columns.items()}
+    def _for_the_loss(self, tensors: dict[Any, torch.Tensor], count: int) -> TensorDict:
         if (standardizer := self._agent.standardizer) is not None:
             for key in self._steps.observed:
                 tensors |= {side: standardizer(key, tensors[side]) for side in (key, after(key))}

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from tensordict import unravel_key
 
+from toolkit.learn.off_policy.gathering import Rows
 from toolkit.learn.off_policy.log import BACK, IS_STEP, Columns, Log
 from toolkit.models import TensorDictAgent
 from toolkit.spaces import MASK
@@ -28,10 +29,10 @@ class Steps:
         self.needed = [*self.observed, *map(after, self.observed), *self._own, "env", "is_init"]
         self.last: dict[int, int] = {}  # each env's newest row
 
-    def observations(self, numbers: np.ndarray) -> Columns:
+    def observations(self, numbers: np.ndarray) -> dict[Any, Rows]:
         """What followed each of these rows."""
         stacks = self._log.lineage(numbers, self._depth) if self._stacked else numbers
-        return {k: self._log.read(k, stacks if k in self._stacked else numbers) for k in self.observed}
+        return {key: Rows(key, stacks if key in self._stacked else numbers) for key in self.observed}
 
     def rows(self, steps: Columns) -> Columns:
         """The rows to append for `steps`, in which each env's lie together, in order."""
@@ -65,5 +66,5 @@ class Steps:
             return np.zeros(len(numbers), bool)
         goes_on = log.lineage(numbers, self._depth)[:, 0] >= log.oldest
         for key, kept in self.observations(numbers).items():
-            goes_on &= (kept == seen[key]).reshape(len(numbers), -1).all(1)
+            goes_on &= (log.read(*kept) == seen[key]).reshape(len(numbers), -1).all(1)
         return goes_on

@@ -3,6 +3,7 @@
 import functools
 import math
 import subprocess
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -213,11 +214,34 @@ def test_the_library_is_compiled_once_and_again_if_it_is_damaged(tmp_path, monke
     monkeypatch.setattr(
         subprocess, "run", lambda *given, **options: calls.append(0) or run(*given, **options)
     )
-    whole = (file := library._built("g++")).read_bytes()
-    library._built("g++")
+    monkeypatch.setattr(library.ctypes, "CDLL", mock.Mock())  # a loaded one must not be written to
+    library.load_kernels()
+    library.load_kernels()
     assert len(calls) == 1
+    [file] = tmp_path.rglob("*.so")
+    whole = file.read_bytes()
     file.write_bytes(whole[:1000])
-    assert library._built("g++").read_bytes() == whole
+    library.load_kernels()
+    assert file.read_bytes() == whole
+
+
+@pytest.mark.parametrize("command", ["g++ -pthread", ""])
+def test_cxx_is_a_command_line_or_empty(command, monkeypatch):
+    monkeypatch.setenv("CXX", command)
+    assert callable(library.load_kernels())
+
+
+def test_a_finished_library_needs_no_compiler_and_no_writing(monkeypatch):
+    library.load_kernels()
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(library.os, "utime", mock.Mock(side_effect=PermissionError))
+    assert callable(library.load_kernels())
+
+
+def test_a_squared_error_of_integers_is_not_truncated():
+    inputs = [torch.tensor([1, 2]), torch.tensor([0.5, 2.5])]
+    traced = trace(lambda *both: [functional.mse_loss(*both)], inputs)
+    assert Program(traced.graph, inputs)(*inputs)[0] == 0.25
 
 
 def test_a_compiler_that_fails_is_named(tmp_path, monkeypatch):
