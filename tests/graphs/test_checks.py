@@ -101,6 +101,17 @@ def test_a_wrong_kernel_is_dropped_before_it_counts(factor, monkeypatch, capsys)
     assert "its compiled form gave other results" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("wrong_calls", "stays"), [({8}, True), ({8, 9}, False)])
+def test_a_kernel_that_has_passed_is_dropped_at_its_second_failure_in_a_row(wrong_calls, stays, monkeypatch):
+    def wrong(*given):
+        program = Program(*given)
+        return lambda *inputs: [own * (1 + (len(fit.losses) + 1 in wrong_calls)) for own in program(*inputs)]
+
+    monkeypatch.setattr(graph, "Program", wrong)
+    fit = Fit("on")
+    assert fit.train(10).update.compiled == stays
+
+
 @pytest.mark.parametrize(("factor", "notice"), [(1, ""), (1.2, "in float32 and not in bfloat16")])
 def test_bfloat16_is_checked_too(factor, notice, monkeypatch, capsys):
     def rounded(module, example, rounds):

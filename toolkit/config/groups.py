@@ -267,7 +267,7 @@ class MachineSettings(Group):
     )
     compile: Literal["auto", "on", "off"] = setting(
         "auto",
-        "Compile the update; auto does if the run is long enough to gain.",
+        "Compile the update; auto does if the run is long enough to gain. off runs the policy eagerly too.",
         changeable=True,
         role="handling",
     )

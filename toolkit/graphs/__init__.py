@@ -2,7 +2,8 @@
 
 from toolkit.graphs.compiled import Compiled, compiled, undisturbed
 from toolkit.graphs.mode import Mode, has_bfloat16
-from toolkit.graphs.reach import Opaque, name_tensors
+from toolkit.graphs.naming import name_tensors
+from toolkit.graphs.reach import Opaque
 from toolkit.graphs.refusal import NotTraced
 from toolkit.graphs.unchecked import unchecked_distributions, unchecked_entropy
 from toolkit.graphs.waiting import around_compiling

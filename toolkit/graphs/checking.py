@@ -11,7 +11,9 @@ from torch.fx.node import map_aggregate
 _TOLERANCE = 1e-3  # of an output, or of how far a tensor moved
 _TIMES_THE_NOISE = 4
 _PRODUCTS = re.compile(r"(add|badd)?b?mm")
-_SUMS = re.compile(r"add_?|r?sub_?|sum|mean|var.*|.*convolution.*|.*norm.*|.*softmax.*")
+_SUMS = re.compile(
+    r"add_?|r?sub_?|sum|mean|var.*|.*convolution.*|.*norm.*|.*softmax.*|(tanh|sigmoid)_backward"
+)
 _BFLOAT16_NOISE, _LEAST_NOISE = 2**-8, 2**-20
 Results = Sequence[Tensor]
 

@@ -20,7 +20,7 @@ from toolkit.graphs.refusal import NotTraced, first_line
 from toolkit.graphs.snapshot import Snapshot, copies, other_generators
 from toolkit.graphs.stages import cut
 from toolkit.graphs.waiting import compiling
-from toolkit.graphs.watch import Change, Watch, memory_address
+from toolkit.graphs.watch import Change, Changed, Watch
 
 if TYPE_CHECKING:
     from toolkit.graphs.graph import Graph
@@ -165,7 +165,7 @@ class Compiled(Opaque):
         with self._falling_back():
             if other_generators() != generators:
                 raise NotTraced("it draws from NumPy's or Python's generator. torch's compiles")
-            changes = self._own_changes(watch) if watch else []
+            changes = watch.own_changes() if watch else []
         lasting = [change.slot.name for change in changes if not change.is_first_use]
         is_resting = self.history.keeps_changing
         with self._rehearsal(shown=not (lasting or is_resting or self._has_failed)):
@@ -229,47 +229,27 @@ class Compiled(Opaque):
                 function(*copies(given))
         finally:
             before.restore()
-        self._require_no_change(watch)
+        watch.require_no_change()
         self._start_watching(watch, for_a_graph=True)
         self._add_graph(signature, function, given)
 
     def _add_graph(
         self, signature: Hashable, function: Callable[..., Outcome], given: Sequence[Tensor]
     ) -> None:
-        try:  # only now, because they use private names of torch
+        try:  # only now, because it uses private names of torch
             from toolkit.graphs.graph import Graph
-            from toolkit.graphs.tracing import trace
+            from toolkit.graphs.tracing import trace_watched
         except (ImportError, AttributeError) as error:
             raise NotTraced(
                 f"torch {torch.__version__} has moved a name that tracing needs ({first_line(error)}). "
                 "Install a version that the README lists"
             ) from error
-        watch, labels = self._watch, []
-        assert watch is not None
+        assert self._watch is not None
         assert self._device is not None
-
-        def unlabelled(*tensors: Tensor) -> Sequence[Tensor]:
-            own, results = function(*tensors)
-            labels.append(own)
-            return results
-
         generators = Snapshot(self._device)
         try:
-            try:
-                with self._optimizers.tracing():
-                    traced = trace(unlabelled, copies(given))
-            finally:
-                self._require_no_change(watch)
-            known = set(map(memory_address, [*watch.tensors, *self._optimizers.rates]))
-            for tensor in [*traced.state, *traced.read]:
-                if tensor.numel() and memory_address(tensor) not in known:
-                    raise NotTraced(
-                        f"it reaches a tensor of shape {list(tensor.shape)} by a way that cannot be watched. "
-                        "Keep that in a variable or an attribute"
-                    )
-            for tensor in traced.read:
-                watch.add_values_of(tensor)
-            graph = Graph(traced, labels[0], given, self._mode, self.across_peers, self._say)
+            labels, traced = trace_watched(function, given, self._watch, self._optimizers)
+            graph = Graph(traced, labels, given, self._mode, self.across_peers, self._say)
         finally:
             generators.restore()
         if not self._passes(graph, function, given):
@@ -294,20 +274,7 @@ class Compiled(Opaque):
             return graph.check(function, given, self._watch.tensors)
         finally:
             self._mode = graph.mode
-            self._require_no_change(self._watch)
-
-    def _own_changes(self, watch: Watch) -> list[Change]:
-        """Those that the function has just made."""
-        if watch.refusal:
-            raise NotTraced(watch.refusal)
-        return [change for change in watch.changes() if not change.is_scratch]
-
-    def _require_no_change(self, watch: Watch) -> None:
-        """After a call that did not count."""
-        if changes := self._own_changes(watch):
-            for change in changes:
-                change.undo()
-            raise _Changed(changes[0].slot.name)
+            self._watch.require_no_change()
 
     def _look_for_changes(self) -> str | None:
         """The name of one that the graphs cannot follow."""
@@ -362,7 +329,7 @@ class Compiled(Opaque):
     def _falling_back(self) -> Iterator[None]:
         try:
             yield
-        except _Changed as change:
+        except Changed as change:
             self._unseen_change = str(change)
             self._rest()
         except Exception as error:
@@ -381,7 +348,3 @@ class Compiled(Opaque):
         if self._subject and how not in self._said:
             self._said.add(how)
             notice(f"{self._subject} runs {how}.")
-
-
-class _Changed(Exception):
-    """Holds the name of what the function changed in a call that did not count."""

@@ -19,7 +19,8 @@ from toolkit.graphs.snapshot import Snapshot, copies
 from toolkit.graphs.stages import TensorFunction, changed_inputs, in_stages
 from toolkit.graphs.watch import memory_address
 
-_FIRST_CHECKS = {2, 3, 4, 8, 16, 32, 64, 128}  # calls
+_EARLY_CHECKS = {2, 3, 4, 8, 16, 32, 64, 128}  # calls
+_LAST_EARLY_CHECK = max(_EARLY_CHECKS)
 _CHECKS_SHARE = 0.005  # of the time, after those
 _NOISY_PAIRS = 4
 _MOST_COPIED = 2**24  # bytes, of a tensor that the graph only reads
@@ -46,6 +47,7 @@ class Graph:
             if index < len(traced.state)
         }
         self.calls, self.checked_at, self._next_check = 0, 0, 0.0
+        self._is_suspect = False  # its fast form failed the last check
         self._rounds = mode.bfloat16 and has_wide_matrices(traced.state)
         self._build(example)
 
@@ -55,8 +57,8 @@ class Graph:
     def is_due(self) -> bool:
         """Count a call, and say whether to check it. A check changes no result, so a clock may decide."""
         self.calls += 1
-        if self.calls <= 128:
-            return self.calls in _FIRST_CHECKS
+        if self._is_suspect or self.calls <= _LAST_EARLY_CHECK:
+            return self._is_suspect or self.calls in _EARLY_CHECKS
         return time.perf_counter() >= self._next_check
 
     def check(
@@ -95,10 +97,13 @@ class Graph:
         while not is_right(self._function, self._rounds and self.is_compiled):
             if not (self.is_compiled or self.mode.captures) or not is_right(self.traced.graph.forward, False):
                 return False
+            if self.checked_at and not self._is_suspect:  # Adam can magnify rounding, on a rare batch
+                self._is_suspect, self.checked_at = True, self.calls
+                return True
             self._give_up_the_last("that gave other results than torch's own operations")
             self._build(arguments)
             before.restore()
-        self.checked_at, now = self.calls, time.perf_counter()
+        self._is_suspect, self.checked_at, now = False, self.calls, time.perf_counter()
         self._next_check = now + (now - began) / _CHECKS_SHARE
         return True
 

@@ -13,7 +13,7 @@ import sys
 import threading
 import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MappingProxyType, ModuleType
@@ -27,15 +27,15 @@ from torch import Tensor, nn
 from toolkit.graphs.refusal import NotTraced
 
 SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
-_CONSTANTS = (*SCALARS, range, slice, type(...), CodeType, np.dtype, torch.dtype, torch.device, torch.Size)
+CONSTANTS = (*SCALARS, range, slice, type(...), CodeType, np.dtype, torch.dtype, torch.device, torch.Size)
 _PLUMBING = (type(threading.Lock()), type(threading.RLock()), type(vars(Collection)["_abc_impl"]))
 # Their objects are walked like any other. Their functions and classes are taken to stay as they are.
 _FRAMEWORKS = {"torch", "torchrl", "tensordict", "numpy", *sys.stdlib_module_names} - {"__main__"}
 _BY_COMPUTED_NAME = {"getattr", "hasattr", "setattr", "vars", "__dict__", "__getattribute__", "attrgetter"}
-_WRAPPED = ("__self__", "__func__", "__wrapped__", "fget", "func", "args", "keywords")
+WRAPPED = ("__self__", "__func__", "__wrapped__", "fget", "func", "args", "keywords")
 _OF_A_MODULE = ("_parameters", "_buffers", "_modules")
 _OF_A_WEIGHT = ("grad", "_backward_hooks", "_post_accumulate_grad_hooks")
-_MOST_SLOTS, _MOST_BYTES = 100_000, 2**20
+MOST_SLOTS, _MOST_BYTES = 100_000, 2**20
 _IS_NATIVE = 1 << 8  # CPython's flag for a type that Python code cannot change
 ABSENT: Any = type("Absent", (), {})()
 
@@ -116,11 +116,11 @@ class Reach:
         words = frame.f_code.co_names
         things = [*frame.f_locals.values(), *(frame.f_globals.get(word) for word in words)]
         for _ in range(3):  # as in `getattr(self.settings.loss, name)`
-            things = [thing for thing in things if _attributes(thing) is not None and not _is_stock(thing)]
+            things = [thing for thing in things if attributes_of(thing) is not None and not _is_stock(thing)]
             new = [thing for thing in things if id(thing) not in self._words]
             self._open += new
             self._allow(map(id, new))
-            things = [(_attributes(thing) or {}).get(word) for thing in things for word in words]
+            things = [(attributes_of(thing) or {}).get(word) for thing in things for word in words]
         self._walk()
 
     def counts(self, sized: Sized, key: Any) -> bool:
@@ -148,7 +148,7 @@ class Reach:
             for word in only_after:
                 self._until[word].append(slot)
         elif (place := (id(slot.holder), slot.key)) not in self._taken and place not in self._ignored:
-            if len(self.slots) == _MOST_SLOTS:
+            if len(self.slots) == MOST_SLOTS:
                 raise NotTraced(f"it reaches too many values to watch for changes, such as {slot.name}")
             self._taken.add(place)
             self.slots.append((slot, value := slot.read()))
@@ -183,7 +183,7 @@ class Reach:
 
     def _take_contents(self, name: str, thing: Any, is_private: bool) -> None:
         kind = type(thing)
-        if issubclass(kind, (*_CONSTANTS, *_PLUMBING, type, ModuleType, Namespace, threading.local)):
+        if issubclass(kind, (*CONSTANTS, *_PLUMBING, type, ModuleType, Namespace, threading.local)):
             return
         if issubclass(kind, Tensor):
             self._take_tensor(name, thing)
@@ -228,7 +228,7 @@ class Reach:
     def _take_native(self, name: str, thing: Any, is_private: bool) -> None:
         """What is written in C shows its state only by pickling it. Nothing is ever unpickled."""
         if callable(thing) or hasattr(type(thing), "__get__"):
-            parts = [getattr(thing, field, None) for field in _WRAPPED]
+            parts = [getattr(thing, field, None) for field in WRAPPED]
             parts += gc.get_referents(thing) if hasattr(thing, "cache_info") else []
             self._queue += [(name, part, is_private) for part in parts]
             return
@@ -254,7 +254,7 @@ class Reach:
             for field in vars(kind).get("__slots__", ()):
                 if field not in ("__dict__", "__weakref__"):
                     self._take(Slot(dotted(name, field), thing, field, True, is_private), field, id(thing))
-        if (attributes := _attributes(thing)) is None:
+        if (attributes := attributes_of(thing)) is None:
             return
         self.sizes.append((Sized(name, attributes, thing, is_private or is_frameworks), list(attributes)))
         for key in map(str, list(attributes)):
@@ -275,38 +275,6 @@ class _Pointer:
         return self._read()
 
 
-def name_tensors(function: Callable[..., Any]) -> dict[int, str]:
-    """By id, a name for each tensor that lies near the variables of `function`."""
-    names: dict[int, str] = {}
-    seen: dict[int, Any] = {}
-    queue: deque[tuple[str, Any]] = deque([("", function)])
-    while queue and len(seen) < _MOST_SLOTS:
-        name, thing = queue.popleft()
-        if id(thing) in seen or isinstance(thing, (*_CONSTANTS, Opaque, type, ModuleType)):
-            continue
-        seen[id(thing)] = thing
-        if isinstance(thing, Tensor):
-            names[id(thing)] = name
-        else:
-            queue += _named_parts(name, thing)
-    return names
-
-
-def _named_parts(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(thing, FunctionType):
-        cells = zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True)
-        yield from ((variable, Slot("", cell, "cell_contents", True).read()) for variable, cell in cells)
-        yield from ((word, thing.__globals__.get(word)) for word in thing.__code__.co_names)
-    elif isinstance(thing, nn.Module):
-        yield from ((dotted(name, key), weight) for key, weight in thing.named_parameters())
-    elif isinstance(thing, list | tuple | dict):
-        items = thing.items() if isinstance(thing, dict) else enumerate(thing)
-        yield from ((dotted(name, key if type(key) in (str, int) else "key"), item) for key, item in items)
-    else:
-        yield from ((name, getattr(thing, field, None)) for field in _WRAPPED if callable(thing))
-        yield from ((dotted(name, key), item) for key, item in (_attributes(thing) or {}).items())
-
-
 def dotted(name: str, key: Any) -> str:
     return f"{name}.{key}" if name else str(key)
 
@@ -316,7 +284,7 @@ def _words_in(code: CodeType) -> set[str]:
     return {*code.co_names, *(value for value in constants if type(value) is str)}
 
 
-def _attributes(thing: Any) -> Any:
+def attributes_of(thing: Any) -> Any:
     """Without calling any `__getattr__`, which may have effects."""
     kind: Any = type(thing)
     if issubclass(kind, type):

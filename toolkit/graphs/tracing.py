@@ -12,10 +12,13 @@ from torch.overrides import TorchFunctionMode
 
 from toolkit.graphs.callers import location, otherwise_raises
 from toolkit.graphs.lifting import Lifter, Traced
+from toolkit.graphs.optimizers import Traceable
 from toolkit.graphs.recording import Recorder, memory_of, tensors_in
 from toolkit.graphs.refusal import NotTraced, first_line
+from toolkit.graphs.snapshot import copies
 from toolkit.graphs.stages import TensorFunction
 from toolkit.graphs.unchecked import unchecked_distributions, unchecked_losses
+from toolkit.graphs.watch import Watch, memory_address
 
 aten = torch.ops.aten
 _SCALED_STEPS: dict[Any, Any] = {
@@ -36,6 +39,37 @@ _GIVE_VALUES = {
 _GIVE_VALUES |= {"__bool__", "__float__", "__int__", "__index__", "__complex__"}
 # They take a tensor for its shape, type or place in the autograd graph.
 _TAKE_NO_VALUES = ("_as", "_like", "to", "grad", "backward", "broadcast_tensors")
+
+
+def trace_watched(
+    function: Callable[..., tuple[Any, Sequence[Tensor]]],
+    example: Sequence[Tensor],
+    watch: Watch,
+    optimizers: Traceable,
+) -> tuple[Any, Traced]:
+    """The function's labels, and a trace of it that uses only what `watch` sees."""
+    labels = []
+
+    def unlabelled(*tensors: Tensor) -> Sequence[Tensor]:
+        own, results = function(*tensors)
+        labels.append(own)
+        return results
+
+    try:
+        with optimizers.tracing():
+            traced = trace(unlabelled, copies(example))
+    finally:
+        watch.require_no_change()
+    known = set(map(memory_address, [*watch.tensors, *optimizers.rates]))
+    for tensor in [*traced.state, *traced.read]:
+        if tensor.numel() and memory_address(tensor) not in known:
+            raise NotTraced(
+                f"it reaches a tensor of shape {list(tensor.shape)} by a way that cannot be watched. "
+                "Keep that in a variable or an attribute"
+            )
+    for tensor in traced.read:
+        watch.add_values_of(tensor)
+    return labels[0], traced
 
 
 def trace(function: TensorFunction, example: Sequence[Tensor]) -> Traced:

@@ -17,6 +17,10 @@ from toolkit.graphs.refusal import NotTraced, first_line
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
+class Changed(Exception):
+    """Holds the name of what a function changed in a call that did not count."""
+
+
 class Change(NamedTuple):
     slot: Slot
     before: Any = object()  # neither is known of a change within an array or the like
@@ -55,7 +59,7 @@ class Watch:
         ran: "Watch | None" = None,
     ) -> None:
         self._layouts: dict[int, tuple[int, bool, torch.Size]] = {}
-        self.refusal: str | None = None
+        self._refusal: str | None = None
 
         def note(tensor: Tensor) -> None:
             self._layouts[id(tensor)] = _layout(tensor)
@@ -72,16 +76,16 @@ class Watch:
     def following(self) -> Iterator[None]:
         """Code that runs inside is taken in just before it runs, and so before it can change anything.
 
-        It never disturbs that code. If it cannot follow, it leaves the reason in `refusal`.
+        It never disturbs that code. If it cannot follow, `own_changes` raises the reason.
         """
 
         def safely(take: Callable[[FrameType], Any], frame: FrameType) -> Any:
             try:
-                return self.refusal is None and take(frame)
+                return self._refusal is None and take(frame)
             except NotTraced as reason:
-                self.refusal = str(reason)
+                self._refusal = str(reason)
             except Exception as error:
-                self.refusal = f"what it reads cannot be watched ({first_line(error)})"
+                self._refusal = f"what it reads cannot be watched ({first_line(error)})"
 
         def on_call(frame: FrameType, *_: Any) -> Any:
             if frame.f_globals.get("__package__") == __package__ or not safely(self._reach.enter, frame):
@@ -122,6 +126,19 @@ class Watch:
                 self._reach.probes[index] = (name, read, now)
                 found.append(Change(Slot(name, None, None)))
         return found
+
+    def own_changes(self) -> list[Change]:
+        """Those that the function has just made."""
+        if self._refusal:
+            raise NotTraced(self._refusal)
+        return [change for change in self.changes() if not change.is_scratch]
+
+    def require_no_change(self) -> None:
+        """After a call that did not count."""
+        if changes := self.own_changes():
+            for change in changes:
+                change.undo()
+            raise Changed(changes[0].slot.name)
 
     def swap(self, change: Change) -> bool:
         """Accept a tensor in place of a like one, if nothing else here refers to either."""
