@@ -164,8 +164,25 @@ def test_a_change_on_one_rank_is_followed_by_all():
         assert actual == pytest.approx(expected, rel=1e-4)
 
 
-def test_gradients_of_an_earlier_batch_are_not_left_behind():
-    assert [weight.grad for weight in Fit("on").train(5).network.parameters()] == [None] * 4
+def test_the_loop_may_step_along_the_gradients_that_an_update_leaves():
+    def play(mode):
+        fit, kept = Fit(mode), []
+        outer = torch.optim.SGD(fit.network.parameters(), 0.1)
+        for _ in range(6):
+            kept.append(fit.train(1).network[0].weight.grad)
+            outer.step()
+        fit.losses += [gradient.norm().item() for gradient in kept]
+        return fit
+
+    assert assert_like_eager(play).update.compiled
+
+
+def test_autocast_around_an_update_counts_at_once():
+    fit, sizes = Fit("on", lambda fit, batch: (y := fit.network(batch["x"])).sum() * 0 + y.element_size()), []
+    for is_on in [False] * 5 + [True] * 2 + [False]:
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_on):
+            sizes.append(fit.train(1).losses[-1])
+    assert sizes == [4] * 5 + [2] * 2 + [4]
 
 
 @pytest.mark.parametrize("changes", [True, False])

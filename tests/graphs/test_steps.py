@@ -1,6 +1,7 @@
 """Unusual steps: each compiles, or runs eagerly and says why."""
 
 import copy
+import functools
 import re
 import subprocess
 import sys
@@ -39,6 +40,20 @@ def normalized():
     return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2))
 
 
+def remembering(fit, batch):
+    return (fit.network(batch["x"])[0] - batch["y"]).square().mean()
+
+
+def in_bfloat16(fit, batch):
+    with torch.autocast("cpu", torch.bfloat16):
+        return squared_error(fit, batch)
+
+
+@functools.lru_cache(maxsize=4)
+def discounts(count):
+    return 0.9 ** torch.arange(count)
+
+
 # The options, and the reason for running eagerly.
 STEPS = {
     "a permutation": ({"loss": lambda fit, batch: errors(fit, batch)[torch.randperm(12)[:5]].mean()}, None),
@@ -46,6 +61,9 @@ STEPS = {
     "an empty group": ({"optimizer": with_an_empty_group}, None),
     "a batch norm": ({"network": normalized}, None),
     "a lazy layer": ({"network": lambda: nn.Sequential(nn.LazyLinear(2))}, None),
+    "an LSTM": ({"network": lambda: nn.LSTM(4, 2), "loss": remembering}, None),
+    "autocast": ({"loss": in_bfloat16}, None),
+    "a cache": ({"loss": lambda fit, batch: (errors(fit, batch) * discounts(2)).mean()}, None),
     "a guard": ({"loss": guarded}, None),
     "a list of tensors": (
         {"loss": by_a_list_of_tensors},

@@ -16,7 +16,7 @@ from toolkit.graphs.history import History
 from toolkit.graphs.mode import Mode
 from toolkit.graphs.optimizers import Traceable
 from toolkit.graphs.reach import Opaque
-from toolkit.graphs.refusal import NotTraced, first_line
+from toolkit.graphs.refusal import NotTraced, first_line, keeps_changing
 from toolkit.graphs.snapshot import Snapshot, copies, other_generators
 from toolkit.graphs.stages import cut
 from toolkit.graphs.waiting import compiling
@@ -254,7 +254,7 @@ class Compiled(Opaque):
             generators.restore()
         if not self._passes(graph, function, given):
             raise NotTraced(
-                "it gives other results when traced, so it may read a clock or other hidden state"
+                "it gives other results when traced, so it may read a clock or set the random generator"
             )
         graph.calls = graph.checked_at = 1
         self._graphs[signature] = graph
@@ -300,10 +300,7 @@ class Compiled(Opaque):
         if not self.history.keeps_changing:
             return self.forget()
         if self._graphs or not self._said:
-            self._say(
-                f"eagerly, because {name} changes, and a graph would freeze it. "
-                "A tensor that is changed in place compiles"
-            )
+            self._say(f"eagerly, because {keeps_changing(name)}")
         self._rest()
 
     def _worth_a_trace(self) -> int:

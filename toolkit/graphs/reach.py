@@ -229,7 +229,9 @@ class Reach:
         """What is written in C shows its state only by pickling it. Nothing is ever unpickled."""
         if callable(thing) or hasattr(type(thing), "__get__"):
             parts = [getattr(thing, field, None) for field in WRAPPED]
-            parts += gc.get_referents(thing) if hasattr(thing, "cache_info") else []
+            if hasattr(thing, "cache_info"):  # a bounded one holds its values in links
+                held = gc.get_referents(thing)
+                parts += [own for own in held if not _holds_links(own)]
             self._queue += [(name, part, is_private) for part in parts]
             return
         with suppress(TypeError):
@@ -280,6 +282,8 @@ def dotted(name: str, key: Any) -> str:
 
 
 def _words_in(code: CodeType) -> set[str]:
+    if _BY_COMPUTED_NAME.isdisjoint(code.co_names) and "globals" not in code.co_names:
+        return set(code.co_names)
     constants = [part for value in code.co_consts for part in (value if type(value) is tuple else [value])]
     return {*code.co_names, *(value for value in constants if type(value) is str)}
 
@@ -312,6 +316,10 @@ def _is_stock(thing: Any) -> bool:
     if issubclass(kind, type):
         return _is_in_framework(thing.__module__) or _is_native(thing)
     return kind is BuiltinFunctionType and _is_in_framework(thing.__module__)
+
+
+def _holds_links(thing: Any) -> bool:
+    return type(thing) is dict and any(type(own).__name__ == "_lru_list_elem" for own in thing.values())
 
 
 def _is_a_switch(value: Any) -> bool:

@@ -32,6 +32,7 @@ class Recorder(TorchDispatchMode):
         self.graph, self._replacements = fx.Graph(), replacements
         self.reached: dict[str, Any] = {}
         self.read: dict[int, Tensor] = {}
+        self._read_at: dict[int, str] = {}
         self.taken: list[Tensor] = []  # by each operation in turn
         self.is_asserting = False
         self._nodes: dict[int, fx.Node] = {}  # by the id of a tensor, which its node keeps alive
@@ -84,11 +85,15 @@ class Recorder(TorchDispatchMode):
         if (sources := self._sources_of(tensors)) is None:
             raise NotTraced(f"it cannot be traced: {location()} reads a tensor's value, {how}")
         self.read |= {key: self._outside[key] for key in sources}
+        self._read_at |= dict.fromkeys(sources, location())
 
     def finish(self, results: Sequence[Tensor]) -> None:
         self.graph.output(self.nodes(list(results)))
-        if self._written & self.read.keys():
-            raise NotTraced("it cannot be traced: it reads the value of a tensor that it also changes")
+        for key in self._written & self.read.keys():
+            raise NotTraced(
+                f"it cannot be traced: {self._read_at[key]} reads the value of a tensor that the step "
+                "changes, such as a count. Move that line out of the step"
+            )
 
     def undo(self) -> None:
         """Give the tensors from outside their values back."""

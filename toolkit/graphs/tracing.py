@@ -1,5 +1,6 @@
 """Tracing a function: recording it, in a form that reads no tensor's value behind the recorder's back."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -39,6 +40,11 @@ _GIVE_VALUES = {
 _GIVE_VALUES |= {"__bool__", "__float__", "__int__", "__index__", "__complex__"}
 # They take a tensor for its shape, type or place in the autograd graph.
 _TAKE_NO_VALUES = ("_as", "_like", "to", "grad", "backward", "broadcast_tensors")
+_compiler: Any = torch.compiler
+if hasattr(_compiler, "_is_compiling_flag"):
+    _compiling: Any = functools.partial(mock.patch.object, _compiler, "_is_compiling_flag", True)
+else:  # a newer torch keeps it for each thread
+    _compiling = _compiler._compile_session_context
 
 
 def trace_watched(
@@ -93,7 +99,11 @@ def _as_if_compiling() -> Iterator[None]:
     """torch.optim and TorchRL then leave out the checks and shortcuts that read a tensor's value."""
     with ExitStack() as held:
         held.enter_context(warnings.catch_warnings(action="ignore"))
-        held.enter_context(mock.patch.object(torch.compiler, "_is_compiling_flag", True))
+        held.enter_context(_compiling())
+        # The recorder would not see where a cached cast came from.
+        held.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        torch.clear_autocast_cache()
         held.enter_context(unchecked_distributions())
         held.enter_context(unchecked_losses())
         yield
@@ -117,6 +127,9 @@ class _Reading(TorchFunctionMode):
             return args[0].add_(factor * _SCALED_STEPS[func](*args[1:]))
         if func is torch.nn.functional.one_hot and (count := [*args[1:], *kwargs.values(), -1][0]) > 0:
             return (args[0].unsqueeze(-1) == torch.arange(count, device=args[0].device)).long()
+        if func is torch.lstm:  # oneDNN's keeps a workspace only while gradients are on
+            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+                return func(*args, **kwargs)
         first = len(recorder.taken)
         result = func(*args, **kwargs)
         if len(recorder.taken) > first and not name.endswith(_TAKE_NO_VALUES):

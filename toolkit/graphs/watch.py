@@ -66,6 +66,7 @@ class Watch:
             on_tensor(tensor)
 
         self._reach: Reach = Reach(function, ignored, note, ran._reach if ran else None)
+        self._reach.add_probe("autocast, or another of torch's modes,", _modes)
         self._lay_out()
 
     @property
@@ -224,6 +225,12 @@ class Watch:
 
 def memory_address(tensor: Tensor) -> tuple[torch.device, int]:
     return tensor.device, tensor.untyped_storage().data_ptr()
+
+
+def _modes() -> bytes:
+    """Those that torch keeps outside Python, and that choose its operations."""
+    casts = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+    return repr([casts, torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()]).encode()
 
 
 def _layout(tensor: Tensor) -> tuple[int, bool, torch.Size]:

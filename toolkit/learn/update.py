@@ -27,10 +27,11 @@ Minibatch = tuple[Layout, Sequence[Tensor]]
 
 
 class Labels(NamedTuple):
-    """Of a step's metrics, which lie side by side in its first tensor, and of the entries that it wrote."""
+    """Of a step's tensors: its metrics side by side, the entries that it wrote, and any gradients as one."""
 
     names: tuple[str, ...]
     written: tuple[Any, ...]
+    with_gradient: tuple[int, ...]  # places among the parameters
 
 
 Outcome = tuple[Labels, Sequence[Tensor]]
@@ -66,6 +67,7 @@ class Update:
             bfloat16=precision == "bfloat16" or (precision == "auto" and has_bfloat16()),
             traces=counted >= min(_UPDATES_WORTH_COMPILING.values()),
         )
+        self._may_be_traced = mode.traces or mode.captures
         peers = self._ranks if self._ranks.size > 1 else None
         self._compiled = compiled(self._run, mode, subject="The update", optimizers=optimizers, peers=peers)
         self._history = self._compiled.history
@@ -95,6 +97,8 @@ class Update:
         It may be called several times in a step.
         """
         parameters = [parameter for parameter in self._optimizers.parameters() if parameter.requires_grad]
+        if not self._optimizers.parameters():
+            raise ValueError("update.backward needs weights to train. Give their optimiser in optimizers=.")
         found = zip(parameters, self._gradients(loss, parameters), strict=True)
         pairs = [(parameter, gradient) for parameter, gradient in found if gradient is not None]
         if self._ranks.size > 1 and pairs:
@@ -118,17 +122,27 @@ class Update:
 
     def _take_all(self, minibatches: Iterable[Minibatch]) -> list[Outcome]:
         self._compiled.refresh()
-        outcomes = []
+        outcomes: list[Outcome] = []
         with torch.no_grad():
             for layout, columns in minibatches:
-                outcomes.append(self._compiled(layout, columns))
+                labels, tensors = self._compiled(layout, columns)
+                outcomes.append((labels, tensors[: 1 + len(labels.written)]))
                 if not self._idle.is_settled:
                     self._idle.after_step(self._compiled.is_traced)
+            if outcomes and labels.with_gradient and self._compiled.is_traced:
+                self._leave_gradients(labels.with_gradient, tensors[-1])
         return outcomes
+
+    def _leave_gradients(self, places: Sequence[int], flat: Tensor) -> None:
+        """As an eager step does, because the loop may read them or step an optimiser along them."""
+        everything = self._optimizers.parameters()
+        parameters = [everything[place] for place in places]
+        for parameter, piece in zip(parameters, flat[0].split([p.numel() for p in parameters]), strict=True):
+            parameter.grad = torch.empty_like(parameter).copy_(piece.view(parameter.shape))
 
     def _gradients(self, loss: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor | None]:
         gradients: Sequence[Tensor | None] = [None] * len(parameters)
-        if loss.requires_grad:
+        if loss.requires_grad and parameters:
             gradients = torch.autograd.grad(loss, parameters, retain_graph=True, allow_unused=True)
         self._idle.note(parameters, gradients)
         return gradients
@@ -148,7 +162,10 @@ class Update:
         metrics = _scalars({"loss": result} if isinstance(result, Tensor) else result, device)
         written = {key: new.detach() for key, new in batch.items(True, True) if new is not given.get(key)}
         stacked = torch.stack(list(metrics.values())) if metrics else torch.zeros(0, device=device)
-        return Labels(tuple(metrics), tuple(written)), [stacked, *written.values()]
+        left = {i: p.grad for i, p in enumerate(parameters) if self._may_be_traced and p.grad is not None}
+        flat = [gradient.to_dense().to(device).reshape(1, -1) for gradient in left.values()]
+        tensors = [stacked, *written.values(), *([torch.cat(flat, 1)] if flat else [])]
+        return Labels(tuple(metrics), tuple(written), tuple(left)), tensors
 
     def _metrics(self, outcomes: Sequence[Outcome]) -> dict[str, float]:
         rows: dict[tuple[str, ...], list[Tensor]] = {}  # an eager step may not return the same each time
