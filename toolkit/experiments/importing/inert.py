@@ -78,9 +78,11 @@ def _build(name: str, argument: Any, stack: list[Any], marked: list[Any]) -> Non
         stack[-1].state = state
     elif name in ("SETITEM", "SETITEMS"):
         flat = marked if name == "SETITEMS" else [stack.pop(), stack.pop()][::-1]
-        # Only names are ever looked up, and hashing a deeply nested key could take for ever.
+        # Only names and numbers are looked up, and hashing a deeply nested key could take for ever.
         pairs = [
-            (key, value) for key, value in zip(flat[::2], flat[1::2], strict=True) if isinstance(key, str)
+            (key, value)
+            for key, value in zip(flat[::2], flat[1::2], strict=True)
+            if isinstance(key, str | int)
         ]
         (stack[-1].items if isinstance(stack[-1], Record) else stack[-1]).update(pairs)
     elif name in ("APPEND", "APPENDS", "ADDITEMS"):

@@ -1,5 +1,6 @@
 """Two published checkpoints, which are known by the names and shapes of their weights."""
 
+import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from toolkit.config import RunConfig
 from toolkit.errors import InputError
+from toolkit.experiments.importing.sb3_files import read_old_torch_file
 from toolkit.learn.flat_optimizer import FlatOptimizer
 from toolkit.models import ActorCritic
 from toolkit.recipes import a3c, ppo
@@ -25,7 +27,7 @@ class _Layout(NamedTuple):
 
 
 def from_known_layout(file: Path) -> Checkpoint:
-    data = load_tensors(file)
+    data = load_tensors(file) if zipfile.is_zipfile(file) else read_old_torch_file(file)
     weights = data.get("model_state_dict", data) if isinstance(data, Mapping) else data
     found = {}
     if isinstance(weights, Mapping):

@@ -19,7 +19,7 @@ from torch import Tensor
 from toolkit.errors import InputError
 from toolkit.experiments.importing import inert
 
-_MOST_BYTES = 2 << 30
+_MOST_BYTES, _BYTES_A_VALUE = 2 << 30, 1_000
 _FAULTS = (ValueError, LookupError, TypeError, AttributeError, RuntimeError, OSError, EOFError, MemoryError)
 
 
@@ -99,9 +99,20 @@ def _open(file: Any) -> zipfile.ZipFile:
     return archive
 
 
+def read_old_torch_file(path: Path) -> Any:
+    """One from before torch 1.6, which newer versions do not open without running its code."""
+    with _reading(path, "a torch file of tensors and plain values"):
+        _require_size(path.stat().st_size)
+        return _saved(path.read_bytes())
+
+
 def _tensors(content: bytes) -> dict[str, Tensor]:
-    """Those in a dict that `torch.save` wrote, in its zip format or the one before."""
-    stream = io.BytesIO(content)
+    return {str(name): own for name, own in (_saved(content) or {}).items() if isinstance(own, Tensor)}
+
+
+def _saved(content: bytes) -> Any:
+    """What `torch.save` wrote, in its zip format or the one before."""
+    stream, total = io.BytesIO(content), 0
     if content.startswith(b"PK"):
         archive = _open(stream)
         entries = {name.partition("/")[2]: name for name in archive.namelist()}
@@ -110,19 +121,28 @@ def _tensors(content: bytes) -> dict[str, Tensor]:
     else:
         *_, saved, keys = (inert.read(stream) for _ in range(5))
         raw = {key: stream.read(4 * struct.unpack("<q", stream.read(8))[0]) for key in keys}
-    found, total = {}, 0
-    for name, record in ((saved.items if isinstance(saved, inert.Record) else saved) or {}).items():
-        if isinstance(record, inert.Record):
-            record = record.arguments[0] if record.name == "_rebuild_parameter" else record
-            storage, offset, shape, strides = record.arguments[:4]
-            _, kind, key, *_ = storage.arguments
-            if kind.name != "FloatStorage":
-                raise InputError(f"The model's {name} is not float32, so it cannot be carried over.")
-            _require_size(total := total + 4 * math.prod(map(int, shape)))
-            found[name] = (
-                torch.tensor(np.frombuffer(raw[key], "<f4")).as_strided(shape, strides, offset).clone()
+
+    def rebuilt(value: Any, name: Any) -> Any:
+        nonlocal total
+        _require_size(total := total + _BYTES_A_VALUE)  # a pickle can name one part many times
+        if isinstance(value, dict) or (isinstance(value, inert.Record) and value.name == "OrderedDict"):
+            items = value if isinstance(value, dict) else value.items
+            return {key: rebuilt(item, key) for key, item in items.items()}
+        if not isinstance(value, inert.Record):
+            return [rebuilt(item, name) for item in value] if isinstance(value, list) else value
+        record = value.arguments[0] if value.name == "_rebuild_parameter" else value
+        if not record.name.startswith("_rebuild_tensor"):
+            raise InputError(
+                f"The file's {name} is something other than tensors and plain values, so it is refused."
             )
-    return found
+        storage, offset, shape, strides = record.arguments[:4]
+        _, kind, key, *_ = storage.arguments
+        if kind.name != "FloatStorage":
+            raise InputError(f"The model's {name} is not float32, so it cannot be carried over.")
+        _require_size(total := total + 4 * math.prod(map(int, shape)))
+        return torch.tensor(np.frombuffer(raw[key], "<f4")).as_strided(shape, strides, offset).clone()
+
+    return rebuilt(saved, "content")
 
 
 def _array(value: Any) -> np.ndarray:
