@@ -39,5 +39,6 @@ nav:
       - troubleshooting.md
       - api.md
       - compatibility.md
+      - changelog.md
       - benchmarks.md
       - design.md

@@ -4,6 +4,7 @@ python recipes/dqn.py --env CartPole-v1
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 from tensordict import TensorDict
 from tensordict.nn import TensorDictSequential
@@ -37,8 +38,13 @@ class Config(OffPolicyConfig):
     target_every: int = setting(500, "Frames between updates of the target network.", least=1)
     tau: float = setting(1.0, "How far the target network then moves; 1 copies.", above=0, most=1)
     epsilon: float = setting(0.05, "The chance of a random action, in the end.", least=0, most=1)
-    epsilon_frames: int = setting(50_000, "Frames over which that chance falls from 1.", least=1)
+    epsilon_frames: int = setting(
+        50_000, "Frames over which that chance falls from 1, unless --init-from.", least=1
+    )
     lr_end: float | None = setting(None, "Let the learning rate fall to this at --frames.", least=0)
+    value_loss: Literal["l2", "smooth-l1"] = setting(
+        "l2", "smooth-l1 plays down rare large rewards and penalties.", before="smooth-l1"
+    )
     max_grad_norm: float = setting(10.0, "Clip the gradient to this norm; 0 does not clip.", least=0)
 
 
@@ -63,9 +69,8 @@ def make_policy(
 
 
 def make_loss(agent: TensorDictAgent, config: Config) -> DQNLoss:
-    loss = DQNLoss(
-        agent.policy, double_dqn=config.double, loss_function="smooth_l1", action_space="categorical"
-    )
+    error = config.value_loss.replace("-", "_")
+    loss = DQNLoss(agent.policy, double_dqn=config.double, loss_function=error, action_space="categorical")
     loss.set_keys(value="state_value")
     return loss
 
@@ -90,6 +95,8 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
 
         update = Update(step, config, optimizers=[optimizer], ranks=run.ranks)
         replay, random = Replay(agent, config, run.env, run.ranks), EpsilonGreedy(agent.spaces)
+        first_epsilon = config.epsilon if config.init_from else 1.0
+        random.epsilon.fill_(first_epsilon)
         explorer = agent.exploring(random)
         collector = make_collector(run.env, explorer, config, run.ranks, random_frames=config.random_frames)
         run.track(model=agent, learner=update, loss=loss, replay=replay, exploration=random)
@@ -103,7 +110,8 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
                 optimizer.param_groups[0]["lr"] = config.lr + (config.lr_end - config.lr) * run.progress
             for samples in replay.samples(config.minibatch):
                 run.log(update(samples, config.minibatch))
-            random.epsilon.fill_(1 - (1 - config.epsilon) * min(1, frames / config.epsilon_frames))
+            fallen = min(1, frames / config.epsilon_frames)
+            random.epsilon.fill_(first_epsilon - (first_epsilon - config.epsilon) * fallen)
             run.log(replay_frames=replay.frames, epsilon=random.epsilon, q_value=batch["state_value"].mean())
             collector.update_weights()
     return run.result

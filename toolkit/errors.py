@@ -1,7 +1,9 @@
 """What the toolkit tells its user: errors and one-line notices."""
 
 import difflib
+import functools
 import importlib.util
+import multiprocessing
 import os
 import sys
 import traceback
@@ -9,6 +11,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
+
+TRIAL = "trial"
+"""The name of a process that holds one of a sweep's runs."""
 
 
 class InputError(ValueError):
@@ -46,10 +51,27 @@ def require_extra(what: str, extra: str, *modules: str) -> None:
         raise missing_extra(what, extra)
 
 
+def require_posix() -> None:
+    if sys.platform == "win32":
+        raise InputError("The toolkit needs Linux's processes and file locks. On Windows, run it under WSL.")
+
+
+def printable(text: str) -> str:
+    """With line breaks and terminal escapes spelled out."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 def notice(message: str) -> None:
-    """Print a line to standard error without tearing the progress bar."""
+    """Print some lines to standard error without tearing the progress bar."""
     with suppress(OSError):  # the terminal has closed, and the run still has to be saved
-        tqdm.write(message.encode(errors="backslashreplace").decode(), file=sys.stderr)
+        tqdm.write("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Once, though every env of every worker comes across it."""
+    if not multiprocessing.parent_process() or multiprocessing.current_process().name == TRIAL:
+        notice(f"warning: {message}.")
 
 
 def keep_output_for_results() -> None:

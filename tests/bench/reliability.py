@@ -1,4 +1,7 @@
-"""Chaos: kill each recipe at random moments. Soak: run each for long, and watch what it holds."""
+"""Chaos: kill each recipe at random moments. Soak: run each for long, and watch what it holds.
+
+Memory: stop runs with a paged replay memory, by kills and by full disks, and count the frames that are left.
+"""
 
 import contextlib
 import functools
@@ -7,8 +10,10 @@ import json
 import multiprocessing.process
 import os
 import random
+import shutil
 import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -17,9 +22,12 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import resource_tracker, util
 from pathlib import Path
 
+import numpy as np
 import psutil
+from gymnasium.spaces import Box
 
 from tests.bench.measure import print_row, run_parts
+from tests.tiny_envs import Counter
 from toolkit.cli import main
 from toolkit.parallel import forkserver
 from toolkit.run.checkpoint import read_checkpoint
@@ -76,8 +84,12 @@ def start(case, out, flags, tag=""):
     """The `toolkit` command, in a process that has torch imported already: a thousand imports take hours."""
     recipe, *own = case.split()
     line = ["train", recipe, "--env", "CartPole-v1", *own, "--eval-every", "0", "--resume", *flags.split()]
+    return launch([*line, "--out", out], tag)
+
+
+def launch(arguments, tag=""):
     forkserver.CONTEXT.set_forkserver_preload(["toolkit.parallel.preload", "matplotlib.figure"])
-    process = forkserver.CONTEXT.Process(target=train, args=([*line, "--out", out], tag))
+    process = forkserver.CONTEXT.Process(target=train, args=(arguments, tag))
     process.start()
     # Each start polls all children. Of two threads that poll one process, the second reads 255 as its status.
     multiprocessing.process._children.discard(process)
@@ -189,6 +201,91 @@ def soak_row(recipe):
     )
 
 
+class Wide(Counter):
+    """16 KiB a step, so that a page fills every 255 rows."""
+
+    observation_space = Box(-np.inf, np.inf, (4096,))
+
+    def __init__(self):
+        super().__init__(length=50)
+        self.shown = np.zeros(4096, np.float32)
+
+
+PAGED = "dqn --env tests.bench.reliability:Wide --hidden 4 --minibatch 8 --replay-ratio 0.5 --warm-up 32"
+PAGED += " --replay-size 40000 --compile off --eval-episodes 1 --log-every 16"
+MEMORY_STOPS = 30
+
+
+def saved_steps(out):
+    """The last checkpoint's frames, and how many steps of its memory can be read."""
+    folder = RunFolder(out)
+    checkpoint = folder.last_checkpoint()
+    pages = [page for *_, page in checkpoint["tracked"].get("replay", {"pages": []})["pages"]]
+    pages = [folder.pages.get(page) if isinstance(page, str) else page for page in pages]
+    return checkpoint["frames"], sum(int(page["is_step"].sum()) for page in pages if page)
+
+
+def stopped_often(name, out, stop):
+    """`stop(process, generator)` ends a run that has just saved."""
+    generator, folder, frames, faulty = random.Random(0), RunFolder(out), 0, 0
+    for _ in range(MEMORY_STOPS):
+        before, process = folder.checkpoints()[-1:], start(PAGED, out, "--frames 1e9 --save-every 48")
+        while (saved := folder.checkpoints()[-1:]) == before and process.is_alive():
+            time.sleep(0.01)
+        stop(process, generator)
+        frames, steps = saved_steps(out)
+        faulty += saved == before or frames < int(saved[0].stem) or steps != frames
+    start(PAGED, out, f"--frames {frames + 160}").join()
+    return name, MEMORY_STOPS, faulty, folder.read_summary()["status"], *saved_steps(out)
+
+
+def kill_soon(process, generator):
+    time.sleep(generator.uniform(0, 0.3))
+    process.kill()
+    process.join()
+
+
+def full_disk_row(disk):
+    def stop(process, generator):
+        with open(other := Path(disk, "other"), "wb") as file, contextlib.suppress(OSError):
+            os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(disk).free - generator.randrange(12 << 20))
+        process.join()
+        other.unlink()
+
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1g", "tmpfs", disk]).returncode:
+        return "a full disk: not run, as it needs the right to mount one", *[""] * 5
+    try:
+        return stopped_often("a full disk", f"{disk}/run", stop)
+    finally:
+        subprocess.run(["umount", disk], check=True)
+
+
+def population_row(out):
+    """A stop is faulty if any member's last checkpoint lacks a step."""
+    line = f"sweep {PAGED} --population 3 --jobs 2 --evolve lr --every 320 --frames 4800 --save-every 48"
+    generator, stops, faulty = random.Random(0), 0, 0
+    while True:
+        process = launch([*line.split(), "--out", out])
+        process.join(generator.uniform(2, 8))
+        if not process.is_alive():
+            break
+        os.killpg(process.pid, signal.SIGKILL)
+        process.join()
+        members = [
+            folder for folder in Path(out).glob("population-1/member-*/") if RunFolder(folder).checkpoints()
+        ]
+        stops, faulty = stops + 1, faulty + any(len(set(saved_steps(own))) > 1 for own in members)
+    status = "failed" if process.exitcode else "finished"
+    return "SIGKILL to a population of 3", stops, faulty, status, *saved_steps(f"{out}/best/seed-1")
+
+
+def memory(_):
+    print_row("Stopped by", "Stops", "Faulty", "Ends as", "Frames", "Frames in its memory", header=True)
+    for make_row in (lambda out: stopped_often("SIGKILL", out, kill_soon), full_disk_row, population_row):
+        with tempfile.TemporaryDirectory() as out:
+            print_row(*make_row(out))
+
+
 def table(make_row, cases, *header):
     print_row(*header, header=True)
     with ThreadPoolExecutor(len(SOAKED)) as pool:
@@ -216,4 +313,4 @@ def soak(_):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"chaos": chaos, "soak": soak})
+    run_parts(__doc__, {"chaos": chaos, "memory": memory, "soak": soak})

@@ -140,9 +140,6 @@ def test_a_transform_of_ones_own_is_shared_and_saved(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("collector", "transforms", "message"),
     [
-        ("inline", [normalizer()], "VecNormV2 keeps state.*--collector torchrl"),
-        ("inline", [Visits], "Visits keeps state"),
-        ("torchrl", [lambda: Visits(in_place=False)], "Visits cannot be shared or saved"),
         ("torchrl", [normalizer(), frames], "cannot apply the env's VecNormV2"),
         ("inline", [frames, envs.StepCounter, envs.RewardSum], None),
         ("torchrl", [frames, normalizer(), envs.InitTracker], None),
@@ -153,6 +150,32 @@ def test_what_cannot_be_done_for_a_transform_is_said_before_training(
 ):
     found = warnings_of(tmp_path, capsys, collector, *transforms)
     assert [bool(re.search(message, warning)) for warning in found] == [True] * bool(message)
+
+
+@pytest.mark.parametrize(
+    ("collector", "transform", "message"),
+    [
+        ("inline", normalizer(), "VecNormV2 keeps state.*--collector torchrl"),
+        ("inline", Visits, "Visits keeps state"),
+        ("torchrl", lambda: Visits(in_place=False), "Visits cannot be shared or saved"),
+    ],
+)
+def test_state_that_would_be_lost_is_refused(tmp_path, collector, transform, message):
+    with pytest.raises(toolkit.InputError, match=message):
+        ppo.train(small_config(env=transformed(Counter, transform), collector=collector, out=tmp_path))
+
+
+def test_a_fixed_normaliser_is_applied_by_the_policy_under_any_collector(tmp_path):
+    def fixed():
+        return envs.ObservationNorm(loc=3.0, scale=5.0, in_keys=["observation"])
+
+    for frames_in_all in (64, 128):
+        ppo.train(
+            small_config(env=transformed(Counter, fixed), frames=frames_in_all, resume=True, out=tmp_path)
+        )
+    value = (policy := toolkit.load_policy(tmp_path)).value({"observation": [1.0]})
+    policy._normalizers = {}
+    assert value == pytest.approx(policy.value({"observation": [8.0]}))
 
 
 @pytest.mark.parametrize(

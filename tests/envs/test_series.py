@@ -121,8 +121,15 @@ EXPECTED = [[[n + 0.5, n] for n in range(20)], [[1.25, -n] for n in range(20)]]
         text().replace("2024-01-", "1/Jan/20"),
         text().replace("2024-01-", "Jan "),
         text().replace("2024-01-", "453"),
+        text(rows=[CLEAN[0], *CLEAN[:0:-1]]),
+        text(";", [CLEAN[0], *([".".join(row[0].split("-")[::-1]), *row[1:]] for row in CLEAN[:0:-1])]),
+        text(rows=[CLEAN[0], *([row[0], *(f"{float(x):.18e}" for x in row[1:])] for row in CLEAN[1:])]),
+        text().replace("1.25", "1250.0e-03").replace("Price,size", "1d_return,5d_return"),
+        "# " + text(),
+        "# made by a logger, in version 2\n" + text(),
+        text(rows=[[*row, '"two\nlines"' if n else "note"] for n, row in enumerate(CLEAN)]),
     ],
-    ids=range(13),
+    ids=range(20),
 )
 def test_a_csv_as_people_save_it(tmp_path, content):
     assert read(tmp_path, content) == EXPECTED
@@ -157,8 +164,16 @@ def test_parquet_and_columns_by_name(tmp_path):
             "line 2: the column 'reward_0' holds '-'",
         ),
         ("", {}, "no rows of numbers"),
+        (text(rows=[row[1:] for row in CLEAN]).replace("\n3.5", "\n#N/A"), {}, "line 5: .*'#N/A'"),
+        (text().replace("2024-01-04", '"2024-01-04'), {}, "line 5: a quote does not close"),
+        (text().replace("2024-01-04", '"a').replace("2024-01-06", 'b"'), {}, "line 5: a quote"),
+        (text(";").replace(".", ",").replace(";3;", ";1.250;"), {"feature_columns": "size"}, "'1.250'"),
+        ("x;reward_a;reward_b\n" + "950;1;0\n1.250;1;0\n" * 9, {}, "line 3: the column 'x' holds '1.250'"),
+        ("x,y,reward_a,reward_b\n" + "1,,1,0\n" * 300 + "1,2,1,0\n", {}, "line 2: the column 'y' is empty"),
+        (text().replace(",3.5", ",inf"), {}, "line 5: the column 'Price' is NaN or infinite"),
+        (text(rows=CLEAN + CLEAN[1:]), {}, "not in order of time: line 21"),
     ],
-    ids=range(11),
+    ids=range(19),
 )
 def test_a_csv_that_cannot_be_read_for_sure_is_refused_with_the_cause(tmp_path, content, options, message):
     with pytest.raises(InputError, match=message):
@@ -189,3 +204,45 @@ def test_a_folders_files_are_read_or_named(tmp_path, capsys):
     first, second = capsys.readouterr().err.splitlines()
     assert first.endswith("are not read: c.xlsx.")
     assert second.endswith(f"too short to evaluate on windows of 4: {tmp_path}/short.npz.")
+
+
+def test_a_partitioned_dataset_is_read_without_the_index_that_pandas_named(tmp_path):
+    index = {b"pandas": b'{"index_columns": ["id"]}'}
+    for year in (2023, 2024):
+        (folder := tmp_path / f"year={year}").mkdir()
+        table = {"x": [year] * 20, "reward_a": [1] * 20, "reward_b": [0] * 20, "id": range(20)}
+        parquet.write_table(pyarrow.table(table, metadata=index), folder / "part.parquet")
+    recordings = EnvSource(SERIES, {"data": tmp_path, "window": 2}).make().unwrapped._recordings
+    assert [rows[0].tolist() for rows, _ in recordings] == [[2023], [2024]]
+
+
+def test_rows_are_not_turned_round_beside_rewards_with_no_dates(tmp_path):
+    with pytest.raises(InputError, match="oldest first in both"):
+        read(tmp_path, text(rows=[CLEAN[0], *CLEAN[:0:-1]]), rewards=TABLE[:20])
+
+
+@pytest.mark.parametrize(
+    ("names", "stamp"),
+    [
+        (",trade_date", lambda n: f"{19 - n},2024-01-{n + 1:02}"),
+        ("symbol,when", lambda n: f"ABC,{n + 1}/01/2024"),
+        ("Date,Time", lambda n: f"2024-01-05,{n:02}:30"),
+        ("open_time", lambda n: 1704067200000 + 60000 * n),
+        ("Year", lambda n: 2000 + n),
+        ("Date", lambda n: f"{2000 + n // 4}Q{n % 4 + 1}"),
+        ("Date", lambda n: f"2024年1月{n + 1}日"),
+    ],
+)
+def test_a_table_with_the_newest_first_is_played_from_the_oldest(tmp_path, names, stamp):
+    lines = [f"{names},x,reward_a,reward_b", *(f"{stamp(n)},{n},1,0" for n in reversed(range(20)))]
+    assert read(tmp_path, "\n".join(lines), feature_columns="x")[0] == [[n] for n in range(20)]
+
+
+def test_a_duration_that_counts_down_is_no_date(tmp_path):
+    lines = ["time,time_left,reward_a,reward_b", *(f"{n},{n},1,0" for n in reversed(range(20)))]
+    assert read(tmp_path, "\n".join(lines))[0][0] == [19]
+
+
+def test_a_row_of_empty_cells_among_the_others_is_named(tmp_path, capsys):
+    assert read(tmp_path, text(rows=[*CLEAN[:4], [""] * 5, *CLEAN[4:]]), "gap.csv") == EXPECTED
+    assert "rows of empty cells, as on line 5" in capsys.readouterr().err

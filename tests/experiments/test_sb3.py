@@ -14,7 +14,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import toolkit
-from tests.helpers import last_checkpoint, rows
+from tests.helpers import collect, last_checkpoint, rows, small_config
 from toolkit.experiments.importing import inert, sb3_files
 
 slow = pytest.mark.slow
@@ -83,6 +83,16 @@ def test_a_model_evaluates_exports_and_trains_on(cli, tmp_path):
     assert rows(tmp_path / "run")[0]["episode_return"] > 200  # the model plays the warm-up
 
 
+def test_a_dqn_keeps_its_clipping_and_gets_a_copy_as_its_target(cli, tmp_path):
+    by_hand(tmp_path / "model.zip", max_grad_norm=0.5, _last_original_obs={})
+    assert cli("import model.zip --env CartPole-v1 --statistics none --out run")[0] == 0
+    stored = last_checkpoint(tmp_path / "run")
+    [target] = (
+        v for k, v in stored["tracked"]["loss"].items() if k.startswith("target") and k.endswith("weight")
+    )
+    assert (stored["config"]["max_grad_norm"], target.tolist()) == (0.5, [[0, 0, -1, -1], [0, 0, 1, 1]])
+
+
 @pytest.mark.parametrize(
     ("changes", "flags", "message"),
     [
@@ -96,6 +106,8 @@ def test_a_model_evaluates_exports_and_trains_on(cli, tmp_path):
         ({"weights": {"q_net.norm.weight": torch.ones(2)}}, None, "q_net.norm.weight cannot"),
         ({"weights": {"q_net.q_net.0.bias": torch.ones(3)}}, None, "do not fit"),
         ({"policy_class": 7}, None, "do not fit"),
+        ({"_last_original_obs": {}}, None, "--statistics none"),
+        ({"observation_space": {":type:": "Box", "shape": [2, 2]}}, None, "another order"),
     ],
 )
 def test_what_cannot_be_carried_over_is_refused_by_name(cli, tmp_path, changes, flags, message):
@@ -173,7 +185,7 @@ def test_it_takes_the_actions_and_has_the_values_that_sb3_has(tmp_path, capsys, 
         return Noise(observations, actions)
 
     model, envs = trained(tmp_path, name, make, options, is_normalised)
-    statistics = tmp_path / "vecnormalize.pkl" if is_normalised else None
+    statistics = tmp_path / "vecnormalize.pkl" if is_normalised else "none"
     run = toolkit.import_checkpoint(tmp_path / "model.zip", tmp_path / "run", env=make, statistics=statistics)
     assert "VecNormalize" not in capsys.readouterr().err
     policy, seen = toolkit.load_policy(run), np.array([observations.sample() for _ in range(20)])
@@ -199,13 +211,80 @@ def test_it_takes_the_actions_and_has_the_values_that_sb3_has(tmp_path, capsys, 
 
 
 @slow
-def test_missing_statistics_and_uneven_depths_are_named(tmp_path, capsys):
+def test_missing_statistics_and_uneven_depths_are_named(tmp_path):
     def make():
         return Noise(VECTOR, CHOICE)
 
     trained(tmp_path, "PPO", make, {}, True)
-    toolkit.import_checkpoint(tmp_path / "model.zip", tmp_path / "a", env=make)
-    assert "trained with VecNormalize" in capsys.readouterr().err
+    with pytest.raises(toolkit.InputError, match="was trained with VecNormalize"):
+        toolkit.import_checkpoint(tmp_path / "model.zip", tmp_path / "a", env=make)
     trained(tmp_path, "PPO", make, {"policy_kwargs": {"net_arch": {"pi": [4], "vf": [4, 4]}}}, False)
     with pytest.raises(toolkit.InputError, match="net_arch cannot be carried over"):
         toolkit.import_checkpoint(tmp_path / "model.zip", tmp_path / "b", env=make)
+
+
+@slow
+def test_sacs_settings_are_carried_over_also_as_its_first_versions_wrote_them(tmp_path):
+    def imported(name, **changes):
+        with (
+            zipfile.ZipFile(tmp_path / "model.zip") as old,
+            zipfile.ZipFile(tmp_path / f"{name}.zip", "w") as new,
+        ):
+            new.writestr("data", json.dumps(json.loads(old.read("data")) | changes))
+            new.writestr("policy.pth", old.read("policy.pth"))
+        run = toolkit.import_checkpoint(
+            tmp_path / f"{name}.zip", tmp_path / name, env=make, statistics="none"
+        )
+        config = last_checkpoint(run)["config"]
+        return [config[key] for key in ("target_entropy", "tau", "temperature", "learn_temperature")]
+
+    def make():
+        return Noise(VECTOR, VALUES)
+
+    trained(tmp_path, "SAC", make, {"target_entropy": -7.0, "tau": 0.75, "target_update_interval": 2}, False)
+    assert imported("new") == [-3.5, 0.5, 1, True]
+    assert imported("old", target_entropy="auto", ent_coef="auto_0.1") == [-1, 0.5, 0.1, True]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("observations", "theirs", "message"),
+    [(VECTOR, Box(-1, 1, (2,)), "low bound"), (Box(0, 2, (3, 3, 2), np.uint8), VALUES, "An MlpPolicy on")],
+)
+def test_a_model_that_would_act_otherwise_is_refused(observations, theirs, message, tmp_path):
+    trained(tmp_path, "PPO", lambda: Noise(observations, theirs), {}, False)
+    with pytest.raises(toolkit.InputError, match=message):
+        toolkit.import_checkpoint(
+            tmp_path / "model.zip", tmp_path / "run", env=lambda: Noise(observations, VALUES)
+        )
+
+
+@slow
+def test_statistics_from_before_the_stack_apply_to_each_frame(tmp_path):
+    sb3 = pytest.importorskip("stable_baselines3")
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+
+    def make():
+        return Noise(VECTOR, Box(-1, 1, (2,)))
+
+    model = sb3.PPO(
+        "MlpPolicy", VecFrameStack(envs := VecNormalize(DummyVecEnv([make])), 2), n_steps=64
+    ).learn(64)
+    model.save(tmp_path / "model.zip")
+    envs.save(file := tmp_path / "statistics.pkl")
+    run = toolkit.import_checkpoint(
+        tmp_path / "model.zip", tmp_path / "run", env=make, frame_stack=2, statistics=file
+    )
+    seen = np.array([VECTOR.sample(), VECTOR.sample()])
+    expected = model.predict(envs.normalize_obs(seen).ravel(), deterministic=True)[0]
+    np.testing.assert_allclose(toolkit.load_policy(run).act(seen), expected, atol=1e-5)
+
+
+@slow
+def test_masks_pass_through_sb3s_wrappers():
+    pytest.importorskip("stable_baselines3")
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecMonitor
+
+    _, [collected] = collect(small_config(env=lambda num_envs: VecMonitor(make_vec_env("Taxi-v4", num_envs))))
+    assert not collected.batch["action_mask"].all()

@@ -220,7 +220,7 @@ def test_hindsight_leaves_the_other_samples_their_goal():
     assert (goals == 9).float().mean() == pytest.approx(0.25, abs=0.03)
 
 
-def test_hindsight_names_what_an_env_lacks(capsys):
+def test_hindsight_names_what_an_env_lacks():
     class NeedsInfo(Rightward):
         def compute_reward(self, achieved, desired, info):
             return info["distance"]
@@ -229,8 +229,8 @@ def test_hindsight_names_what_an_env_lacks(capsys):
         filled(hindsight=0.5)
     with pytest.raises(InputError, match=r"compute_reward failed.*empty info"):
         filled(env=NeedsInfo, hindsight=0.5)
-    filled(2, env=Rightward, hindsight=0.5, wrappers=["ClipReward(min_reward=-0.1)"])
-    assert capsys.readouterr().err.count("does not give the rewards") == 1
+    with pytest.raises(InputError, match=r"A step paid -0\.1, but the env's compute_reward gives -1"):
+        filled(env=Rightward, hindsight=0.5, wrappers=["ClipReward(min_reward=-0.1)"])
 
 
 def test_on_disk_it_gives_the_same_and_leaves_no_file(tmp_path):

@@ -158,12 +158,27 @@ def test_other_spellings_and_shapes_give_the_same_clone(tmp_path, names):
         ({"observations": [0, 1], "actions": [0, 1]}, "row 1 of actions is not an action"),
         ({"observations": [0, 1], "actions": [-0.5, 0]}, "row 0 of actions is not an action"),
         ({"observations": [{}, {}], "actions": [0, 0]}, "Python objects"),
+        (
+            {"obs": [0, 1], "states": [0, 1], "actions": [0, 0]},
+            "both obs and states could be the observations",
+        ),
     ],
 )
 def test_bad_data_is_refused_by_its_cause(tmp_path, arrays, message):
     with pytest.raises(toolkit.InputError, match=message):
         clone(tmp_path, saved(tmp_path, **arrays), env=Match)
     assert not (tmp_path / "clone").exists()
+
+
+def test_the_usual_name_wins_and_actions_in_other_units_are_refused(tmp_path):
+    def read(actions):
+        file = saved(tmp_path, observations=np.zeros(4), states=np.ones(4), actions=actions)
+        return Decisions(str(file), Spaces(Box(-9, 9, (1,)), Box(-1, 1, (1,))), 1, 0, 0).training
+
+    found = read([0, 1.5, -2.5, 0.5])
+    assert (found["observation"].sum(), found["action"].flatten().tolist()) == (0, [0, 1, -1, 0.5])
+    with pytest.raises(toolkit.InputError, match="75% of actions lie far outside"):
+        read([0, 40, -25, 5])
 
 
 def test_a_missing_or_foreign_file_is_named(cli, tmp_path):
@@ -189,6 +204,7 @@ def test_a_minari_dataset_is_read_without_its_final_observations(tmp_path, monke
         EpisodeBuffer(
             observations=np.arange(n, n + 3)[:, None] * np.ones(4, np.float32),
             actions=np.array([0, 1]),
+            infos={"action_mask": np.array([[1, 0], [1, 1], [0, 0]])},
             **ends,
         )
         for n in (0, 10)
@@ -200,6 +216,10 @@ def test_a_minari_dataset_is_read_without_its_final_observations(tmp_path, monke
         [0, 1, 10, 11],
         [0, 1] * 2,
     )
+    masked = Decisions(
+        str(tmp_path / "cartpole/mine-v0"), Spaces(Box(-99, 99, (4,)), Discrete(2), (), True), 1, 0, 0
+    )
+    assert masked.training["action_mask"].tolist() == [[True, False], [True, True]] * 2
     assert clone(tmp_path, "cartpole/mine-v0", frames=256).frames == 256
     with pytest.raises(toolkit.InputError, match="minari download"):
         Decisions("cartpole/other-v0", spaces, 1, 0, 0)

@@ -290,14 +290,13 @@ def test_a_page_is_written_once_and_goes_with_the_last_checkpoint_that_needs_it(
 
 
 @pytest.mark.parametrize("harm", [lambda file: file.unlink(), lambda file: file.write_bytes(b"PK")])
-def test_a_lost_page_costs_only_the_frames_up_to_it(tmp_path, small_pages, capsys, harm):
+def test_a_lost_page_costs_only_its_own_frames(tmp_path, small_pages, capsys, harm):
     train(dqn, tmp_path, frames=160, replay_ratio=1)
-    _, end, name = last_checkpoint(tmp_path)["tracked"]["replay"]["pages"][1]
+    first, end, name = last_checkpoint(tmp_path)["tracked"]["replay"]["pages"][1]
     harm(tmp_path / "replay" / name)
     assert train(dqn, tmp_path, frames=176, replay_ratio=1, resume=True).frames == 176
     assert "missing or damaged" in capsys.readouterr().err
-    assert last_checkpoint(tmp_path)["tracked"]["replay"]["oldest"] == end
-    assert 16 < rows(tmp_path)[-1]["replay_frames"] < 176 - end / 2
+    assert 176 - (end - first) - 2 <= rows(tmp_path)[-1]["replay_frames"] < 176
 
 
 @pytest.mark.parametrize(

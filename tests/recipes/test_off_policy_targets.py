@@ -56,7 +56,7 @@ def test_dqn(ending, discount, double, mask, later):
     set_outputs(loss.value_network_params, [-2.0, 5, 0])
     set_outputs(loss.target_value_network_params, [10.0, 20, 30])
     error = 1 + discount * later + 2
-    assert loss(step(0, mask=mask and list(map(bool, mask)), **ending))["loss"].item() == error - 0.5  # Huber
+    assert loss(step(0, mask=mask and list(map(bool, mask)), **ending))["loss"].item() == error**2
 
 
 def test_duelling_adds_the_value_to_centred_advantages():

@@ -78,7 +78,7 @@ LEARNING = {
     "ignore_keys": (["b"], {"env": TwoKeys}),
     "max_episode_steps": (3, {}),
     "frames": (80, {}),
-    "stop_at": (-1e6, {"log_every": 16}),
+    "stop_at": (-1e6, {"log_every": 16, "max_episode_steps": 2, "frames": 96}),
     "seed": (2, {}),
     "envs": (3, {}),
     "steps": (4, {}),

@@ -35,6 +35,7 @@ def test_a_run_whose_checkpoints_were_deleted_is_refused_and_keeps_its_metrics(
         after_batch(monkeypatch, 32, lambda: shutil.copytree("a", "run"))
     cli(f"{TRAIN} --save-every 16 --out {'a' if status == 'running' else 'run'}")
     shutil.rmtree("run/checkpoints")
+    (tmp_path / "run/.toolkit-lock").unlink(missing_ok=True)
     before = contents(tmp_path / "run")
     code, _, errors = cli(f"{TRAIN} --resume --out run")
     assert (code, "checkpoints are gone" in errors, contents(tmp_path / "run")) == (2, True, before)

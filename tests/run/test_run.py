@@ -218,4 +218,4 @@ def test_an_endless_evaluation_episode_is_cut(monkeypatch, capsys):
 
 def test_stop_at_ends_the_run_as_solved(tmp_path):
     result = train(tmp_path, env=Counter, stop_at=2.5)
-    assert (result.status, result.frames) == ("solved", 32)
+    assert (result.status, result.frames) == ("solved", 64)  # the first batch has under 20 episodes

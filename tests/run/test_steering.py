@@ -28,8 +28,9 @@ def dearer(run):
 @pytest.mark.parametrize(
     ("settings", "frames", "status"),
     [
-        ({}, 18, "solved"),  # the returns are 3, 6, 9, ...
-        ({"log_every": 12}, 24, "solved"),  # the progress line shows 4.5, and then 10.5
+        ({"frames": 90}, 60, "solved"),  # the returns are 3, 6, 9, ..., and a batch has two episodes
+        ({"frames": 90, "log_every": 36}, 72, "solved"),
+        ({"envs": 20, "frames": 300}, 180, "solved"),  # a row that has enough stands alone
         ({"stop_on": "running", "frames": 90}, 66, "solved"),  # 8.9 after ten batches
         ({"stop_on": "eval", "eval_every": 30, "eval_env_kwargs": {"price": 3}}, 30, "solved"),
         ({"stop_on": "eval", "eval_every": 30}, 60, "finished"),

@@ -85,11 +85,12 @@ def test_a_run_with_no_batches_saves_when_it_fails_or_is_stopped(tmp_path, error
 
 
 def test_networks_that_are_trained_but_not_saved_or_not_acting_are_named(tmp_path, capsys):
-    optimizer = torch.optim.Adam(parts.value().parameters())
-    tracked(tmp_path, learner=Update(lambda batch: None, small_config(), optimizers=[optimizer]))
-    errors = capsys.readouterr().err
-    assert "learner trains 4 parameters that nothing tracked holds" in errors
-    assert "no tracked Update trains the model that acts" in errors
+    critic = parts.value()
+    update = Update(lambda batch: None, small_config(), optimizers=[torch.optim.Adam(critic.parameters())])
+    with pytest.raises(InputError, match="learner trains 4 parameters that nothing tracked holds"):
+        tracked(tmp_path, learner=update)
+    tracked(tmp_path, learner=update, critic=critic)
+    assert "no tracked Update trains the model that acts" in capsys.readouterr().err
 
 
 class Unloadable(Holder):

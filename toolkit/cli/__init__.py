@@ -4,7 +4,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from toolkit.errors import InputError, exit_status, keep_output_for_results, suggest
+from toolkit.errors import InputError, exit_status, keep_output_for_results, require_posix, suggest
 
 _COMMANDS = {
     "train": ("training", "RECIPE [FLAGS]", "Train an agent."),
@@ -32,6 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         elif name not in _COMMANDS:
             raise InputError(f"There is no command {name!r}.{suggest(name, _COMMANDS)} See `toolkit --help`.")
         else:
+            require_posix()
             module = importlib.import_module(f"toolkit.cli.{_COMMANDS[name][0]}")
             getattr(module, f"{name}_command")(rest)
 

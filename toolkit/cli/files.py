@@ -14,12 +14,16 @@ def import_command(arguments: Sequence[str]) -> None:
     settings = [
         Setting("out", str, None, "The new run folder."),
         Setting("env", str, None, "For a Stable-Baselines3 model: its env."),
-        Setting("statistics", str | None, None, "For a Stable-Baselines3 model: its VecNormalize file."),
+        Setting(
+            "statistics", str | None, None, "For a Stable-Baselines3 model: its VecNormalize file, or none."
+        ),
         *(own for name, own in settings_of(EnvSettings).items() if name not in ("env", "env_backend")),
     ]
     file, given = parse_command("import", "FILE", settings, arguments)
     if "out" not in given:
         raise InputError("Name the new run folder with --out.")
+    if "statistics" in given:
+        given["statistics"] = given["statistics"] or "none"
     print(f"Run: {toolkit.import_checkpoint(file, **given)}")
 
 

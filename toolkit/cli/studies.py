@@ -62,6 +62,8 @@ def sweep_command(arguments: Sequence[str]) -> None:
     _, given = parse_command("sweep", "RECIPE", [*sweeps, FILE, *own], arguments)
     if "out" not in given:
         raise InputError("Name the sweep's folder with --out. Repeating the command then continues it.")
+    if "trials" in given and "search" not in given and "trials" not in {setting.name for setting in own}:
+        raise InputError("--trials counts the settings that --search tries. Add that, or use --seeds.")
     given |= {flag: _values_by_name(flag, given[flag]) for flag in ("grid", "search") if flag in given}
     result = toolkit.sweep(recipe, **given)
     print(result)

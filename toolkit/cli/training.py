@@ -5,12 +5,13 @@ import importlib
 import itertools
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from types import ModuleType
 
 from toolkit.cli.arguments import as_override, parse_command, run_settings
 from toolkit.cli.recipes import recipe_sources, require_recipe
 from toolkit.config.base import require_trust, with_older_defaults
-from toolkit.config.fields import check_all, settings_of
+from toolkit.config.fields import check_all, flag, settings_of
 from toolkit.config.files import from_stored, layered, read_toml, user_path
 from toolkit.errors import InputError
 from toolkit.parallel import forkserver
@@ -50,10 +51,13 @@ def resume_command(arguments: Sequence[str]) -> None:
     recipe = _import_recipe(checkpoint["recipe"])
     settings = settings_of(recipe.Config).values()
     changeable = [as_override(s) for s in settings if s.changeable and s.name not in ("preset", "resume")]
+    fixed = {flag(prefix + s.name) for s in settings if not s.changeable for prefix in ("", "no_")}
+    for word in fixed & {word.partition("=")[0] for word in arguments}:
+        raise InputError(f"{word} cannot change on resume. Start a new run, with --init-from this one.")
     run, given = parse_command("resume", "RUN", changeable, arguments)
     path = user_path(run)
-    own = RunFolder(path if path.is_dir() else path.parent.parent)
-    is_last = path.is_dir() or own.checkpoints()[-1:] == [path.absolute()]
+    own = RunFolder(path if path.is_dir() else _folder_of(path, checkpoint.get("pages", ())))
+    is_last = path.is_dir() or [last.resolve() for last in own.checkpoints()[-1:]] == [path.resolve()]
     out = RunFolder(given.get("out") or own.path)
     in_place = is_last and out.path.resolve() == own.path.resolve()
     if not in_place and not given.get("out"):
@@ -72,6 +76,18 @@ def resume_command(arguments: Sequence[str]) -> None:
             out.erase()
             out.release()
         raise
+
+
+def _folder_of(checkpoint: Path, pages: Sequence[str]) -> Path:
+    for file in (checkpoint, checkpoint.absolute(), checkpoint.resolve()):
+        if file.parent.name == "checkpoints" and (file.parent.parent / "config.toml").exists():
+            return file.parent.parent
+    if pages:
+        raise InputError(
+            f"{checkpoint} is not in its run's checkpoints folder, so its replay memory cannot be found. "
+            "Name it there, or take only its weights with --init-from."
+        )
+    return checkpoint.parent.parent
 
 
 def _expects_workers(name: str, flags: Sequence[str]) -> bool:

@@ -3,10 +3,9 @@
 import math
 import zipfile
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-import psutil
 import torch
 from gymnasium.spaces import Box
 from tensordict import TensorDict
@@ -14,11 +13,13 @@ from tensordict import TensorDict
 from toolkit.collect.protocol import Collected
 from toolkit.config.files import user_path
 from toolkit.errors import InputError, require_extra
+from toolkit.parallel.memory import usable_memory
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.spaces import MASK, Arrays, Path, Spaces, choice_counts
 
 _ALSO_CALLED = dict.fromkeys(("observation", "obs", "states"), "observations")
 _ALSO_CALLED |= {"action": "actions", "acts": "actions", "action_masks": MASK}
+_MOST_FAR_OUT = 0.25  # of an action's values, by more than the span of its bounds
 
 
 def array_name(whole: str, path: Path) -> str:
@@ -32,9 +33,9 @@ class Decisions:
     """
 
     def __init__(self, data: str, spaces: Spaces, size: int, validation: float, seed: int) -> None:
-        is_file = user_path(data).exists() or data.lower().endswith(".npz")
+        is_file = user_path(data).is_file() or data.lower().endswith(".npz")
         try:
-            rows = _checked(_from_npz(data) if is_file else _from_minari(data), spaces)
+            rows = _checked(_from_npz(data) if is_file else _from_minari(data, spaces), spaces)
         except InputError as error:
             raise InputError(f"--data {data}: {error}") from None
         held = math.ceil(validation * len(rows))
@@ -69,7 +70,7 @@ class Decisions:
 
 
 def _require_room(needed: int) -> None:
-    if needed > (room := psutil.virtual_memory().total // 3):
+    if needed > (room := usable_memory() // 3):
         raise InputError(
             f"it holds {needed / 2**30:,.1f} GiB, and {room / 2**30:,.1f} GiB, a third of this machine's "
             "memory, is the most. Use a part of it."
@@ -81,11 +82,11 @@ def _from_npz(file: str) -> Arrays:
         with zipfile.ZipFile(user_path(file)) as archive:
             _require_room(sum(entry.file_size for entry in archive.infolist()))
         with np.load(user_path(file), allow_pickle=False) as arrays:
-            names = {name: name.strip().lower().partition("/") for name in arrays.files}
-            names = {name: (_ALSO_CALLED.get(whole, whole), *rest) for name, (whole, *rest) in names.items()}
+            names = _usual_names(arrays.files)
             wanted = ("observations", "actions", MASK)
             return {
-                "".join(own): arrays[name] if own[0] in wanted else np.zeros(0) for name, own in names.items()
+                usual: arrays[name] if usual.partition("/")[0] in wanted else np.zeros(0)
+                for usual, name in names.items()
             }
     except InputError:
         raise
@@ -98,20 +99,44 @@ def _from_npz(file: str) -> Arrays:
         ) from None
 
 
-def _from_minari(name: str) -> Arrays:
+def _usual_names(names: list[str]) -> dict[str, str]:
+    """Each under the name that it is read by. Another name stands in only where the usual one is absent."""
+    parts = {name: name.strip().lower().partition("/") for name in names}
+    present, found = {whole for whole, *_ in parts.values()}, dict[str, str]()
+    for name, (whole, *rest) in parts.items():
+        usual = _ALSO_CALLED.get(whole, whole)
+        if (first := found.setdefault("".join([whole if usual in present else usual, *rest]), name)) != name:
+            raise InputError(f"both {first} and {name} could be the {usual}. Keep one, or name it {usual}.")
+    return found
+
+
+def _open_minari(name: str) -> Any:
     require_extra("there is no such file, and a Minari dataset", "minari", "minari")
     import minari
 
     try:
-        dataset = minari.load_dataset(name, download=False)
-    except (FileNotFoundError, ValueError) as error:
+        if (folder := user_path(name)).is_dir():
+            return minari.MinariDataset(folder / "data" if (folder / "data").is_dir() else folder)
+        return minari.load_dataset(name, download=False)
+    except FileNotFoundError:
         raise InputError(
-            f"there is no such file, and Minari has no such dataset here ({type(error).__name__}). "
-            "`minari download ID` fetches one."
+            "there is no such file, and Minari has no such dataset here. `minari download ID` fetches one."
         ) from None
+    except ValueError as error:
+        raise InputError(f"there is no such file, and Minari cannot open it: {error}") from None
+
+
+def _from_minari(name: str, spaces: Spaces) -> Arrays:
+    dataset = _open_minari(name)
+    theirs, ours = dataset.action_space, cast(Any, spaces.action_space)
+    are_boxes = isinstance(theirs, Box) and isinstance(ours, Box) and theirs.shape == ours.shape
+    if are_boxes and not np.allclose([theirs.low, theirs.high], [ours.low, ours.high]):
+        raise InputError(f"its actions are {theirs}, and the env's are {ours}. Check --env and --wrappers.")
     parts: dict[str, list[np.ndarray]] = {}
     for episode in dataset.iterate_episodes():
         found = [*_flat("observations", episode.observations), *_flat("actions", episode.actions)]
+        if spaces.masked and MASK in (episode.infos or ()):
+            found += _flat(MASK, episode.infos[MASK])
         if not parts:
             _require_room(dataset.total_steps * sum(array[:1].nbytes for _, array in found))
         for key, array in found:
@@ -160,6 +185,14 @@ def _checked(arrays: Arrays, spaces: Spaces) -> TensorDict:
     for path, space in spaces.action_parts:
         column = _column(arrays, name := array_name("actions", path), space.shape)
         if isinstance(space, Box):  # a log may hold what a policy asked for, before the env clipped it
+            with np.errstate(over="ignore"):
+                span = space.high.astype(float) - space.low
+                is_far = (column < space.low - span) | (column > space.high + span)
+            if column.size and is_far.mean(0).max() > _MOST_FAR_OUT:
+                raise InputError(
+                    f"{is_far.mean(0).max():.0%} of {name} lie far outside {space}, so they are in other "
+                    "units than the env's. Convert them, or clip them if that is what the env did."
+                )
             values.append(column.clip(space.low, space.high).reshape(len(column), math.prod(space.shape)))
         else:
             indices = (column - getattr(space, "start", 0)).reshape(len(column), math.prod(space.shape))

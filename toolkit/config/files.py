@@ -1,5 +1,6 @@
 """Config files and presets, both TOML."""
 
+import datetime
 import os
 import re
 import tomllib
@@ -15,11 +16,15 @@ MAX_CONFIG_BYTES = 1 << 20
 # TOML has no null and no objects. These strings stand for them inside `env_kwargs` and `env`.
 _NONE = "<none>"
 _OBJECT = "<python object"
-# Nor has it these. Each is stored as a table with that one key.
+_CLOCKS = (datetime.date, datetime.time, datetime.datetime)
+# Nor has it these, or a checkpoint has not. Each is stored as a table with that one key.
 _TAGS: dict[str, Callable[[Any], Any]] = {
     "<tuple>": lambda items: tuple(from_stored(items)),
     "<pairs>": lambda pairs: dict(from_stored(pairs)),
     "<path>": lambda text: Path(from_stored(text)),
+    "<date>": datetime.date.fromisoformat,
+    "<time>": datetime.time.fromisoformat,
+    "<datetime>": datetime.datetime.fromisoformat,
     "<text>": lambda digits: bytes.fromhex(digits).decode(errors="surrogatepass"),
 }
 
@@ -62,6 +67,8 @@ def to_stored(value: Any) -> Any:
         return [to_stored(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if type(value) in _CLOCKS:
+        return value.isoformat()
     if getattr(value, "shape", None) == () and not isinstance(value, type):
         return value.item()
     if type(value) in (bool, int, float, str):
@@ -80,6 +87,8 @@ def exactly(value: Any) -> Any:
         if all(type(key) is str and key not in _TAGS and exactly(key) == key for key in value):
             return {key: exactly(item) for key, item in value.items()}
         return {"<pairs>": [exactly(list(pair)) for pair in value.items()]}
+    if kind in _CLOCKS:
+        return {f"<{kind.__name__}>": value.isoformat()}
     if isinstance(value, Path):
         return {"<path>": exactly(str(value))}
     if isinstance(value, Mapping | list | tuple):  # such as a named tuple, which would come back as less

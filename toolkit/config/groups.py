@@ -201,7 +201,7 @@ class TrainingSettings(Group):
     stop_at: float | None = setting(None, "Stop when the return reaches this.", changeable=True)
     stop_on: StopOn = setting(
         "recent",
-        "The return that --stop-at reads: the one on the progress line, a slow average, or evaluation's.",
+        "What --stop-at reads: the return of the last 20 episodes or more, a slow average, or evaluation's.",
         changeable=True,
         role="handling",
         before="running",

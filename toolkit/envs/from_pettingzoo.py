@@ -36,9 +36,9 @@ class FromPettingZoo(gymnasium.Env):
     """
 
     def __init__(
-        self, env: Any, spaces: TeamSpaces | None, ignore_keys: Sequence[str], reads_state: bool
+        self, env: Any, spaces: TeamSpaces | None, ignore_keys: Sequence[str], reads_state: bool, trains: bool
     ) -> None:
-        self._env = _parallel(env)
+        self._env, self._trains = _parallel(env), trains
         self.spaces = spaces or _spaces_of(self._env, ignore_keys, reads_state)
         self.observation_space, self.action_space = self.spaces.observation_space, self.spaces.action_space
         self.metadata = {"render_modes": []} | dict(getattr(env, "metadata", {}))
@@ -78,9 +78,14 @@ class FromPettingZoo(gymnasium.Env):
         self._present = self._live() - terminated - truncated
         truncated &= acted - terminated
         terminated = acted - self._present - truncated  # also one that leaves with neither flag
-        self._took_part |= self._present
         for agent, reward in zip(self._names, rewards, strict=True):
             self._returns[agent] += reward
+            if reward and self._trains and agent not in acted and agent in self._took_part:
+                raise InputError(
+                    f"{agent} was paid {reward:g} after it had left, so no action of its could be credited. "
+                    "Keep it in the env's agents, and ignore its actions, until it has had its last reward."
+                )
+        self._took_part |= self._present
         before, self._score = self._score, self._mean_return(self._among(self._took_part))
         signals = {"terminated": self._flags(terminated), "truncated": self._flags(truncated)}
         observation = self._observation(observations, self._present | truncated, rewards=rewards, **signals)
@@ -122,9 +127,11 @@ class FromPettingZoo(gymnasium.Env):
         if self.spaces.state is not None:
             try:
                 self._state = as_numpy(self._env.state())
-            except Exception:
+            except Exception as error:
                 if self._present:  # some envs have none once all agents are gone
-                    raise
+                    raise InputError(
+                        f"The env's state() failed ({error!r}). --critic local does not call it."
+                    ) from error
             team["state"] = self._state
         return self.spaces.joined(own, present=self._flags(self._present), **team)
 
@@ -205,6 +212,8 @@ def _spaces_of(env: Any, ignore_keys: Sequence[str], reads_state: bool) -> TeamS
 
 
 def _state_space(env: Any) -> gymnasium.Space | None:
+    if not callable(getattr(getattr(env, "unwrapped", env), "state", lambda: None)):
+        return None  # it keeps its own data under that name
     try:
         state = as_numpy(env.state())
     except (NotImplementedError, AttributeError):

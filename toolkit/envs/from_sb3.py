@@ -27,7 +27,7 @@ class VectorFromSB3(VectorEnv):
     def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Any, dict]:
         if seed is not None:
             self.venv.seed(seed % (2**31 - self.num_envs))
-        return self.venv.reset(), self._joined(getattr(self.venv, "reset_infos", []))
+        return self.venv.reset(), self._joined(self._first_infos())
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         observations, rewards, ended, given = self.venv.step(actions)
@@ -38,7 +38,7 @@ class VectorFromSB3(VectorEnv):
                 if is_cut and "terminal_observation" not in info:
                     raise InputError("The VecEnv cut an episode and gave no info['terminal_observation'].")
                 final = info.pop("terminal_observation", _row(observations, row))
-                first = getattr(self.venv, "reset_infos", None)
+                first = self._first_infos()
                 infos[row] = {**(first[row] if first else {}), "final_obs": final, "final_info": info}
                 truncated[row] = is_cut
         score = {TASK_REWARD: self._unscaled()} if self._unscaled else {}
@@ -55,6 +55,10 @@ class VectorFromSB3(VectorEnv):
 
     def close_extras(self, **kwargs: Any) -> None:
         self.venv.close()
+
+    def _first_infos(self) -> list[dict]:
+        """Each of SB3's wrappers has a list of its own, which stays empty."""
+        return getattr(getattr(self.venv, "unwrapped", self.venv), "reset_infos", [])
 
     def _joined(self, infos: list[dict]) -> dict:
         joined: dict[str, Any] = {}

@@ -97,6 +97,11 @@ def _spaces(env: EnvBase, batch_size: tuple[int, ...]) -> tuple[spaces.Space, sp
             "A TorchRL env must have one action key and no batch size, "
             "or come from a callable that takes num_envs and have the batch size (num_envs,)."
         )
+    if len(env.reward_keys) != 1 or env.full_reward_spec_unbatched[env.reward_key].shape.numel() != 1:
+        raise InputError(
+            "This TorchRL env pays several rewards at a step, as one with several agents does. Give it one "
+            "reward, or train its PettingZoo form with mappo."
+        )
     action = env.full_action_spec_unbatched[env.action_key]
     if isinstance(action, data.MultiOneHot):
         raise InputError(

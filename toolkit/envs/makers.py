@@ -1,6 +1,8 @@
 """What `--env` names: a registered id or a callable. Each knows which forms of its env it can make."""
 
 import dataclasses
+import functools
+import importlib.util
 import inspect
 from collections.abc import Callable
 from typing import Any, Self
@@ -135,6 +137,10 @@ def find_maker(env: str | Callable[..., Any], kwargs: dict[str, Any]) -> Registe
             import_module("minatar.gym", "--env").register_envs()
     if attribute in gymnasium.registry:
         return Registered(gymnasium.spec(attribute), kwargs)
+    if "/" in env and not module and importlib.util.find_spec("pettingzoo"):
+        pettingzoo = import_module("pettingzoo", "--env")
+        if env in getattr(pettingzoo, "parallel_registry", ()):
+            return Called(functools.partial(pettingzoo.make, "parallel", env), kwargs)
     if module:
         hint = suggest(attribute, [*callables_in(module), *gymnasium.registry])
         raise InputError(f"{where} neither defines nor registers {attribute!r}.{hint}")
@@ -149,8 +155,11 @@ def _loaded(creator: Any) -> Any:
 def _render_mode(creator: Any, is_offered: bool) -> dict[str, str]:
     """`is_offered` is for PettingZoo's makers, which are functions with no metadata."""
     modes = getattr(getattr(creator, "__wrapped__", creator), "metadata", None)
-    offers = is_offered or (isinstance(modes, dict) and "rgb_array" in modes.get("render_modes", ()))
-    can_be_asked = _takes(creator, "render_mode") or (offers and _takes(creator, "kwargs"))
+    declared = modes.get("render_modes", ()) if isinstance(modes, dict) else ()
+    offers = is_offered or "rgb_array" in declared
+    can_be_asked = (
+        (offers or not declared) if _takes(creator, "render_mode") else offers and _takes(creator, "kwargs")
+    )
     return {"render_mode": "rgb_array"} if can_be_asked else {}
 
 

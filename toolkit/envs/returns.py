@@ -47,7 +47,10 @@ def after_step(result: Any) -> tuple[Any, float, bool, bool, dict]:
         ends = [ends[0] and not is_cut, is_cut]
     if type(reward) is not float:
         if (array := np.asarray(as_numpy(reward))).size != 1 or array.dtype.kind not in "biuf":
-            raise InputError(f"step() returned the reward {reward!r}, which must be one number.")
+            raise InputError(
+                f"step() returned the reward {reward!r}, which must be one number. A wrapper that makes it "
+                "one goes inside the function that --env names, and not in --wrappers."
+            )
         reward = float(array.item())
     if type(observation) is not np.ndarray:
         observation = as_numpy(observation)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -25,12 +25,13 @@ from toolkit.envs.on_device import TorchRLOnDevice, VectorOnDevice
 from toolkit.envs.plain import PlainEnv
 from toolkit.envs.pool import PoolVector
 from toolkit.envs.returns import Conforming, ConformingVector, takes
-from toolkit.envs.scores import Scored, Tally, layers, normalizes_observations, with_own_score
+from toolkit.envs.scores import NORMALIZED, Scored, Tally, layers, normalizes_observations, with_own_score
 from toolkit.envs.single import SingleEnv
 from toolkit.envs.transforms import TransformState, transforms_of
 from toolkit.envs.trying import innermost, takes_tensors, torchrl_env, tried_spaces
 from toolkit.envs.wrappers import Wrapper, resolve_wrappers
 from toolkit.errors import InputError, missing_extra, suggest
+from toolkit.parallel.forkserver import unguarded_script_hidden
 from toolkit.parallel.isolation import close_all, env_code, go_home, process_kept
 from toolkit.spaces import Spaces
 from toolkit.spaces.team import TeamSpaces
@@ -159,6 +160,10 @@ class EnvSource:
             hint = suggest(name, attributes.names(self._trial))
             raise InputError(f"{self.name} has no attribute {name!r}.{hint} Give it one in its __init__.")
 
+    def change_trial(self, changes: Mapping[str, Any]) -> None:
+        """So that `goal_rules`, which are the trial env's, follow `set_env`."""
+        attributes.set_attributes(self._trial, changes)
+
     def for_rendering(self) -> "EnvSource":
         """A source whose envs draw RGB arrays, if they can be asked to."""
         source = copy.copy(self)
@@ -181,7 +186,8 @@ class EnvSource:
                 return AtariVector(size, kwargs, *self._atari_frames, self.own_step_limit)
             if self.is_pooled:
                 return PoolVector(self.name, size, self._maker.kwargs | limit)
-            return with_own_score(self._changed(self._maker.vector(size, limit)))
+            with unguarded_script_hidden():
+                return with_own_score(self._changed(self._maker.vector(size, limit)))
 
         clips = self._maker.clips_rewards and self.vectorized
         return ConformingVector(make, None if self.is_stock else seed, clips, self.takes_tensors)
@@ -204,27 +210,14 @@ class EnvSource:
         if self.transforms:
             self.transforms.is_shared = True
 
-    def transform_warnings(self, ranks: int) -> Iterator[str]:
-        state = self.transforms
-        if state and state.changing and not state.is_shared:
-            yield (
-                f"The env's {', '.join(state.changing)} keeps state. Here each env has its own, evaluation "
-                "starts afresh, and none is saved. --collector torchrl shares and saves it."
-            )
-        if not (state and state.is_shared):
-            return
-        if state.unshareable:
-            yield (
-                f"The state of the env's {', '.join(state.unshareable)} cannot be shared or saved, so each "
-                "env has its own. Keep it in buffers that change in place, whatever the batch size."
-            )
-        if state.unfolded:
-            yield (
-                f"load_policy and export cannot apply the env's {', '.join(state.unfolded)}, and need "
-                "observations that have been through it. They apply the normalisers that come last."
-            )
-        if ranks > 1 and state.changing:
-            yield f"Each rank has its own {', '.join(state.changing)}, and that of rank 0 is saved."
+    def lost_state(self) -> list[str]:
+        """A sentence for each thing that a policy would need of the env, and that is not saved."""
+        return [NORMALIZED] * self.normalizes_observations + (
+            self.transforms.lost() if self.transforms else []
+        )
+
+    def transform_warnings(self, ranks: int) -> list[str]:
+        return self.transforms.warnings(ranks) if self.transforms else []
 
     def make_on_device(self, size: int, device: Any, seed: int = 0) -> TorchRLOnDevice | VectorOnDevice:
         """One batched env that is stepped with tensors, and lives on `device` if it can be told to."""
@@ -293,7 +286,7 @@ class EnvSource:
                     f"{self.name} has several agents, so --wrappers and --frame-stack do not fit it. "
                     "Wrap it in a function of your own, as with SuperSuit, or use --core gru for a memory."
                 )
-            return FromPettingZoo(env, self._team, *self._team_options)
+            return FromPettingZoo(env, self._team, *self._team_options, trains=not self.evaluates)
         if isinstance(env, gymnasium.Env) and takes(env.reset, "seed"):
             return Conforming(env)
         action_space = gymnasium.spaces.Discrete(self._actions) if self._actions else None

@@ -84,8 +84,9 @@ class TransformState:
     def __init__(self, make: Callable[[int], EnvBase]) -> None:
         self.is_shared = False
         """Whether the copies of the env use one state. Otherwise each keeps its own."""
-        self.unshareable: list[str] = []
-        self.changing: list[str] = []
+        self._unshareable: list[str] = []
+        self._changing: list[str] = []
+        self._for_rewards: set[str] = set()  # which no policy needs
         self._tensors: dict[str, Tensor] = {}
         self._lock: Any = None
         with _played(make(1)) as env:
@@ -97,13 +98,39 @@ class TransformState:
             twins = [_values(part) for part in transforms_of(other)]
         for index, part in enumerate(self._transforms):
             self._classify(index, part, first[index], places[index], twins[index])
-        self._folded, self.unfolded = self._fold()
+        self._folded, self._unfolded = self._fold()
 
     def __bool__(self) -> bool:
-        return bool(self._tensors or self.unshareable)
+        return bool(self._tensors or self._unshareable)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_transforms": [], "_lock": None}  # they belong to this process
+
+    def lost(self) -> list[str]:
+        if names := [name for name in self._unshareable if name not in self._for_rewards]:
+            return [
+                f"The state of the env's {', '.join(names)} cannot be shared or saved. Keep it in buffers "
+                "that change in place, whatever the batch size, and use --collector torchrl."
+            ]
+        if not self.is_shared and (
+            names := [name for name in self._changing if name not in self._for_rewards]
+        ):
+            return [
+                f"The env's {', '.join(names)} keeps state, which would reach neither evaluation nor a "
+                "checkpoint. Use --collector torchrl, which shares and saves it."
+            ]
+        return []
+
+    def warnings(self, ranks: int) -> list[str]:
+        found = []
+        if self._unfolded:
+            found.append(
+                f"load_policy and export cannot apply the env's {', '.join(self._unfolded)}, and need "
+                "observations that have been through it. They apply the normalisers that come last."
+            )
+        if self.is_shared and ranks > 1 and self._changing:
+            found.append(f"Each rank has its own {', '.join(self._changing)}, and that of rank 0 is saved.")
+        return found
 
     def for_workers(self) -> tuple[dict[str, Tensor], Any]:
         """The arguments of `attach`, to send to workers as they start."""
@@ -126,6 +153,8 @@ class TransformState:
 
     def state_dict(self) -> dict[str, Any]:
         """`normalizers` lets a policy be loaded with no env: each observation key's (shift, scale)."""
+        if not self.is_shared:
+            return {"tensors": {}, "normalizers": {} if self.lost() else copy.deepcopy(self._normalizers())}
         is_locked = self._lock is not None and self._lock.acquire(timeout=1)
         try:
             return copy.deepcopy({"tensors": self._tensors, "normalizers": self._normalizers()})
@@ -143,7 +172,8 @@ class TransformState:
         return normalizers
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        saved = state["tensors"]
+        if not (saved := state["tensors"]):  # they were not shared
+            return
         if {k: v.shape for k, v in saved.items()} != {k: v.shape for k, v in self._tensors.items()}:
             raise InputError(f"The run saved the state of other transforms: {', '.join(saved)}. Check --env.")
         for name, tensor in self._tensors.items():
@@ -151,17 +181,20 @@ class TransformState:
 
     def _classify(self, index: int, part: Transform, first: dict, places: dict, twin: dict) -> None:
         now, label = _values(part), type(part).__name__
+        if _is_for_rewards(part):
+            label = f"{label} of rewards"
+            self._for_rewards.add(label)
         moved = [name for name in now if not _is_equal(now[name], first.get(name))]
         is_normalizer = isinstance(part, _NORMALIZERS)
         if moved or (is_normalizer and not all(_is_equal(now[name], twin.get(name)) for name in now)):
-            self.changing.append(label)
+            self._changing.append(label)
         names = [name for name in now if isinstance(now[name], Tensor)] if is_normalizer else moved
         addresses = _addresses(part)
         is_in_place = all(name in places and addresses.get(name) is places[name] for name in names)
         if is_in_place and all(now[name].shape == twin[name].shape for name in names):
-            self._tensors |= {f"{index}.{label}.{name}": now[name].detach() for name in names}
+            self._tensors |= {f"{index}.{type(part).__name__}.{name}": now[name].detach() for name in names}
         else:
-            self.unshareable.append(label)
+            self._unshareable.append(label)
 
     def _fold(self) -> tuple[list[int], list[str]]:
         """The last normalisers, which a policy can apply itself, and the stateful transforms before them."""

@@ -16,13 +16,14 @@ from toolkit.config import RunConfig
 from toolkit.envs import EnvSource
 from toolkit.envs.figures import Episode, as_number, entries, is_summed, logged_as
 from toolkit.envs.from_pettingzoo import FromPettingZoo
-from toolkit.envs.scores import NORMALIZED
 from toolkit.envs.vector import make_batch
+from toolkit.errors import printable
 from toolkit.models import ActorCritic, Team
 from toolkit.models.architecture import Architecture
 from toolkit.models.distribution import choose, draw_noise
 from toolkit.parallel.isolation import env_code, process_kept
 from toolkit.parallel.watchdog import beat
+from toolkit.recipes import mappo
 from toolkit.run.limits import require_room
 from toolkit.spaces import MASK, Spaces
 from toolkit.spaces.team import TeamSpaces
@@ -41,7 +42,8 @@ class EnvReport:
     def __str__(self) -> str:
         lines = [f"{name}: {text}" for name, text in self.facts.items()]
         problems = [f"Error: {text}" for text in self.errors] + [f"Warning: {text}" for text in self.warnings]
-        return "\n".join(lines + (problems or ["No problems found."]))
+        text = "\n".join(lines + (problems or ["No problems found."]))
+        return "\n".join(map(printable, text.split("\n")))
 
 
 @process_kept()
@@ -50,11 +52,15 @@ def check_env(env: str | Callable[..., Any], **settings: Any) -> EnvReport:
     config, report = RunConfig(env=env, preset="none", **settings), EnvReport()
     source = EnvSource.from_settings(vars(config))
     require_room(config, source.spaces, source.steps_as_one)
-    report.errors += [NORMALIZED] * source.normalizes_observations
+    lost = source.lost_state()
+    if source.transforms:
+        source.transforms.is_shared = True  # as it would be under the collector that it needs
+    report.errors += source.lost_state()
+    report.warnings += [sentence for sentence in lost if sentence not in report.errors]
     report.warnings += source.transform_warnings(1)
     spaces, report.facts = source.spaces, {"Env": source.name}
     if isinstance(spaces, TeamSpaces):
-        report.facts |= _of_team(spaces, config)
+        report.facts |= _of_team(spaces, mappo.Config(env=env, preset="none", **settings))
     else:
         report.facts |= _of_agent(spaces, ActorCritic.from_config(spaces, config))
     try:

@@ -1,5 +1,6 @@
 """`toolkit export`."""
 
+import importlib
 import logging
 import os
 import warnings
@@ -8,9 +9,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+from unittest import mock
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 
 from toolkit.config.fields import Setting
 from toolkit.errors import InputError, require_extra
@@ -24,6 +27,7 @@ from toolkit.run.stored import stored_model, stored_normalizers, with_own_code
 from toolkit.spaces import MASK, Arrays, Leaf
 
 _BATCH_SIZES, _STEPS, _TOLERANCE = (1, 2, 29), 4, 1e-4
+_OPSET = 20  # so that a newer torch does not ask more of a runtime
 Runner = Callable[[Arrays], Arrays]
 
 
@@ -42,7 +46,8 @@ class Exported:
             for side, tensors in (("in", self.inputs), ("out", self.outputs))
             for name, (shape, dtype) in tensors.items()
         ]
-        return f"{self.path} agrees with the policy on {self.checked} observations.\n{aligned(rows)}"
+        kind = f" (opset {_OPSET})" if self.path.suffix.lower() == ".onnx" else ""
+        return f"{self.path}{kind} agrees with the policy on {self.checked} observations.\n{aligned(rows)}"
 
 
 def export(
@@ -64,6 +69,12 @@ def export(
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it as it is imported
     if is_onnx := path.suffix.lower() == ".onnx":
         require_extra("ONNX export", "export", "onnx", "onnxscript", "onnxruntime")
+        for name in (
+            "onnx",
+            "onnxscript",
+            "onnxruntime",
+        ):  # so that a broken one is not blamed on the network
+            importlib.import_module(name)
     code, trust_code = with_own_code(run, {"network": network, "encoder": encoder}, trust_code)
     stored = open_checkpoint(run, checkpoint)
     policy = stored_model(stored, "cpu", code, trust_code).deployed().eval()
@@ -77,7 +88,8 @@ def export(
             names = list(policy(_tensors(inputs)))
             try:
                 shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in inputs}
-                program = torch.export.export(policy, (_tensors(inputs),), dynamic_shapes=(shapes,))
+                with mock.patch.object(TensorDict, "reshape", _reshape):
+                    program = torch.export.export(policy, (_tensors(inputs),), dynamic_shapes=(shapes,))
                 runner = (_write_onnx if is_onnx else _write_program)(program, list(inputs), names, draft)
             except OSError:
                 raise
@@ -91,10 +103,18 @@ def export(
         return Exported(path, _layout(inputs), _layout(runner(inputs)), checked)
 
 
+def _reshape(data: TensorDict, *shape: Any) -> TensorDict:
+    """TensorDict's own, which TorchRL's recurrent modules call, would fix the size of the batch."""
+    sizes = torch.empty(data.batch_size).reshape(*shape).shape
+    return data.apply(lambda own: own.reshape(*sizes, *own.shape[data.ndim :]), batch_size=sizes)
+
+
 def _write_onnx(program: Any, inputs: list[str], outputs: list[str], path: Path) -> Runner:
     import onnxruntime
 
-    converted = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
+    converted = torch.onnx.export(
+        program, input_names=inputs, output_names=outputs, opset_version=_OPSET, verbose=False
+    )
     assert converted is not None
     for node in converted.model.graph:
         node.metadata_props.clear()  # stack traces, with the paths of this machine

@@ -5,10 +5,7 @@ import io
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-
-def printable(text: str) -> str:
-    """With line breaks and terminal escapes spelled out."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+from toolkit.errors import printable
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import psutil
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -13,6 +12,7 @@ from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDic
 
 from toolkit.errors import InputError
 from toolkit.models import Agent
+from toolkit.parallel.memory import usable_memory
 
 # TorchRL announces each new storage on standard output, which is for results.
 logging.getLogger("torchrl").addFilter(lambda record: "Initialized Lazy" not in record.getMessage())
@@ -48,7 +48,7 @@ class ReplayMemory:
     def __init__(self, model: Agent, frames: int, steps: int) -> None:
         # Saving makes a second copy.
         needed = 2 * frames * (model.spaces.frame_bytes + 8 * model.state_size)
-        if needed > (total := psutil.virtual_memory().total):
+        if needed > (total := usable_memory()):
             raise InputError(
                 f"A replay memory of {frames:,} frames needs about {needed / 2**30:,.1f} GiB, and this "
                 f"machine has {total / 2**30:,.1f} GiB. Lower --replay-size."

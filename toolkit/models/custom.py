@@ -1,7 +1,9 @@
 """A user's own encoder, or whole network."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, Self
 
 import torch
 from gymnasium import spaces as gym_spaces
@@ -12,6 +14,13 @@ from toolkit.config.user_code import import_callable
 from toolkit.errors import InputError
 from toolkit.models.architecture import Architecture
 from toolkit.spaces import Leaf, Spaces
+
+
+def try_on_blanks(attempt: Callable[[int], Any]) -> Any:
+    """`attempt(0)`, or else `attempt(1)`: to a network over a padded set, zeros may be an empty one."""
+    with suppress(Exception):
+        return attempt(0)
+    return attempt(1)
 
 
 class _UserModule(nn.Module):
@@ -32,14 +41,22 @@ class _UserModule(nn.Module):
         make = import_callable(maker, flag) if isinstance(maker, str) else maker
         try:
             self.module = make(space, *more)
-            # In evaluation mode, so that the trial leaves no trace in running statistics.
-            with torch.no_grad():
-                self.module.eval()
-                trial = {x.key: torch.zeros(2, *x.shape, dtype=getattr(torch, x.dtype.name)) for x in leaves}
-                self._trial = self.module(self._flat(trial)[0])
-                self.module.train()
+            self.train()
+            self._trial = try_on_blanks(functools.partial(self._try_on, leaves))
         except Exception as error:
             raise InputError(f"{flag} failed on a trial batch ({error!r}). See docs/networks.md.") from error
+
+    def train(self, mode: bool = True) -> Self:
+        """Dropout and batch statistics stay off, or acting and training would give other densities."""
+        super().train(False)
+        for part in self.modules():
+            part.training = mode and isinstance(part, nn.RNNBase)  # cuDNN has no gradient otherwise
+        return self
+
+    @torch.no_grad()
+    def _try_on(self, leaves: Sequence[Leaf], value: int) -> Any:
+        trial = {x.key: torch.full((2, *x.shape), value, dtype=getattr(torch, x.dtype.name)) for x in leaves}
+        return self.module(self._flat(trial)[0])
 
     def _flat(self, inputs: Mapping[str, Tensor]) -> tuple[Any, torch.Size]:
         first = inputs[next(iter(self._keys.values()))]

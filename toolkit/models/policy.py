@@ -84,12 +84,13 @@ class Policy:
         inputs = self._inputs(observation, mask, self._agent.actor_leaves)
         return self._output("probabilities", inputs)[0].numpy(force=True)
 
-    def value(self, observation: Any) -> float:
+    def value(self, observation: Any, mask: Any = None) -> float:
         """The critic's estimate of the discounted return, in the env's own reward units.
 
-        It does not move a recurrent policy's state, so call it before `act` on the same observation.
+        It does not move a recurrent policy's state, so call it before `act` on the same observation. A
+        `dqn` policy values its best legal action, so it needs the `mask` that `act` does.
         """
-        inputs = self._inputs(observation, None, self._agent.spaces.leaves, needs_mask=False)
+        inputs = self._inputs(observation, mask, self._agent.spaces.leaves, needs_mask=False)
         return self._output("value", inputs).item()
 
     def _decide(self, rows: _Rows, inputs: Arrays, sample: bool) -> np.ndarray:
@@ -119,9 +120,9 @@ class Policy:
                 where = f" in row {np.argwhere(~is_fine)[0, 0]}" if count else ""
                 fault = "NaN or infinite" if low is None else f"outside its space, {leaf.space}"
                 raise InputError(f"{leaf.key}{where} is {fault}.")
-        if masks is None and spaces.masked and spaces.mask_in_observation and needs_mask:
+        if masks is None and spaces.masked and spaces.mask_in_observation:
             masks = given.get(MASK)
-            if masks is None:
+            if masks is None and needs_mask:
                 raise InputError(f"The observation has no {MASK}. Add it, or pass the mask beside it.")
         if masks is not None:
             arrays[MASK] = np.array([spaces.mask_row(mask) for mask in (masks if count else [masks])])

@@ -15,6 +15,7 @@ from toolkit.config.user_code import import_callable, name_of
 from toolkit.errors import InputError
 from toolkit.graphs.gpu import GpuOptions
 from toolkit.models.agent import Actor, Agent, DeviceActor
+from toolkit.models.custom import try_on_blanks
 from toolkit.models.distribution import chances
 from toolkit.models.layout import Layout
 from toolkit.models.normalizer import Standardizer
@@ -147,8 +148,10 @@ class TensorDictAgent(Agent):
             return self.policy(TensorDict(entries, [first.shape[0]], first.device))
 
     @contextmanager
-    def _evaluating(self, wanted: bool) -> Iterator[None]:
-        training = [module for module in self.policy.modules() if module.training] if wanted else []
+    def _evaluating(self, is_whole: bool) -> Iterator[None]:
+        """A batch norm always is, or one env's action would depend on the others' observations."""
+        training = [own for own in self.policy.modules() if own.training]
+        training = [own for own in training if is_whole or "running_mean" in own._buffers]
         for module in training:
             module.training = False
         try:
@@ -159,13 +162,8 @@ class TensorDictAgent(Agent):
 
     def _try_out(self, read: list[Any]) -> Layout:
         """This also gives lazy layers their weights."""
-        arrays = self.spaces.empty_observations(_TRIAL_ROWS)
-        inputs = {key: torch.from_numpy(array).to(self.device) for key, array in arrays.items()}
         try:
-            with torch.no_grad():
-                self._call(inputs, sample=False)
-                with torch.random.fork_rng(devices=[]), self._evaluating(True):
-                    data = self._call(inputs, sample=True)
+            data = try_on_blanks(self._try_on)
         except Exception as error:
             raise InputError(
                 f"The policy failed on a trial batch ({' '.join(repr(error).split())[:300]}). "
@@ -178,6 +176,16 @@ class TensorDictAgent(Agent):
             if any(_is_under(key, out) for out in keys) and key not in (*self._keys.values(), "is_init", MASK)
         }
         return Layout(self.spaces, written, [key for key in written if key in read or "_ou_" in str(key)])
+
+    def _try_on(self, value: int) -> TensorDict:
+        arrays = self.spaces.empty_observations(_TRIAL_ROWS)
+        for leaf in self.spaces.leaves:
+            arrays[leaf.key][...] = arrays[leaf.key] + value * (leaf.key not in self.spaces.discrete_ranges)
+        inputs = {key: torch.from_numpy(array).to(self.device) for key, array in arrays.items()}
+        with torch.no_grad():
+            self._call(inputs, sample=False)
+            with torch.random.fork_rng(devices=[]), self._evaluating(True):
+                return self._call(inputs, sample=True)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A distribution's bounds move to a device with the weights, though TorchRL holds them in a dict."""

@@ -4,6 +4,7 @@ import gc
 import importlib
 import os
 import signal
+import sys
 from contextlib import nullcontext
 from unittest import mock
 
@@ -14,10 +15,11 @@ for _library in ("OMP", "MKL", "OPENBLAS"):
 gc.disable()
 # TorchRL counts the cards as it is imported. Where NVML cannot, as on a MIG slice, torch asks the driver, and
 # no process that is forked from this one could then start CUDA.
-_NATIVE = importlib.import_module("torch")._C
+_NATIVE = None if sys.platform == "darwin" else importlib.import_module("torch")._C
 _HAS_CUDA = hasattr(_NATIVE, "_cuda_getDeviceCount")
 with mock.patch.object(_NATIVE, "_cuda_getDeviceCount", return_value=0) if _HAS_CUDA else nullcontext():
-    for _module in ("toolkit.collect", "toolkit.learn", "toolkit.run"):
+    # On macOS, a process that has used the system's frameworks may crash once it is forked.
+    for _module in () if sys.platform == "darwin" else ("toolkit.collect", "toolkit.learn", "toolkit.run"):
         importlib.import_module(_module)
 gc.freeze()  # a worker's collections would otherwise copy every page that holds an object
 gc.enable()

@@ -165,7 +165,9 @@ def require_finite(state: Any, may_be_infinite: bool) -> None:
 
 
 def as_numpy(state: Any) -> Any:
-    """Undo `storable` for nested dicts that held NumPy arrays."""
+    """Undo `storable` for nested dicts and lists that held NumPy arrays."""
+    if isinstance(state, list | tuple):
+        return type(state)(map(as_numpy, state))
     if isinstance(state, Mapping):
         return {key: as_numpy(value) for key, value in state.items()}
     return state.numpy() if isinstance(state, torch.Tensor) else state

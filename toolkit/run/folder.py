@@ -18,7 +18,7 @@ from toolkit.run.checkpoint import Checkpoint, Damaged, naming, read_checkpoint,
 from toolkit.run.metrics import read_rows
 from toolkit.run.pages import Pages
 
-_CHECKPOINTS_KEPT = 3
+_CHECKPOINTS_KEPT, _LOCK = 3, ".toolkit-lock"
 _OUR_CHECKPOINT = re.compile(r"\d{12,}\.pt")
 _OUR_FILES = ("config.toml", "metrics.jsonl", "summary.json", "best.pt", "curves.png", "paths.png")
 
@@ -36,6 +36,7 @@ class RunFolder:
         self._given = user_path(path)
         self._home = self._given.absolute()  # an env may change the working folder
         self._lock: int | None = None
+        self._file_lock: int | None = None
         self._created: list[Path] = []
         self.pages = Pages(lambda: self._home)
         self._pages_of: dict[str, list[str]] = {}
@@ -73,9 +74,12 @@ class RunFolder:
         self._create()
         if not self._home.is_dir():
             raise InputError(f"{self.path} is a file. --out must name a folder.")
+        if not os.access(self._home, os.R_OK | os.W_OK | os.X_OK):
+            raise InputError(f"{self.path} cannot be written to. Name another folder with --out.")
         self._lock = os.open(self._home, os.O_RDONLY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock_for_other_nodes()
         except BlockingIOError:
             self._created = []
             raise InputError(
@@ -86,9 +90,24 @@ class RunFolder:
         if (follower := Path(f"/proc/self/fd/{self._lock}")).is_dir():
             self._home = follower  # it leads here even if the folder is renamed
 
+    def _lock_for_other_nodes(self) -> None:
+        """On NFS a folder's lock holds on one node alone. That of a file open for writing reaches all."""
+        descriptor = os.open(self._home / _LOCK, os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(descriptor)
+            raise
+        self._file_lock = descriptor
+
     def claim(self, resume: bool) -> None:
         """Lock the folder for a run, if that can lose nothing."""
         self.lock()
+        if (replay := self._home / "replay").is_symlink() and not replay.exists():
+            raise InputError(
+                f"{self.path / 'replay'} is a link to {replay.readlink()}, which is not there. Mount or make "
+                "that folder, or remove the link."
+            )
         if not self.holds_run():
             if taken := [name for name in _OUR_FILES if os.path.lexists(self._home / name)]:
                 raise InputError(
@@ -141,6 +160,11 @@ class RunFolder:
     def release(self) -> None:
         if self._lock is not None:
             self._given, self._home = self.path, self._home.resolve()
+        if self._file_lock is not None:
+            with suppress(OSError):
+                (self._home / _LOCK).unlink()
+            os.close(self._file_lock)
+            self._file_lock = None
         with suppress(OSError):  # it succeeds only if the run never began
             for folder in self._created:
                 folder.rmdir()
@@ -172,6 +196,7 @@ class RunFolder:
         write_checkpoint(file, checkpoint)
         # Later names are damaged files that a resume passed over. They must not push out good ones.
         for old in [other for other in self.checkpoints() if other <= file][:-_CHECKPOINTS_KEPT]:
+            self.pages.adopt(self._pages_in(old) if self.pages.exist() else ())
             old.unlink()
         self._pages_of[file.name] = checkpoint.get("pages", [])
         if self.pages.exist():

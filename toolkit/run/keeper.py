@@ -139,6 +139,10 @@ class Keeper:
             try:
                 whole = self._with_bulky(good, self._folder.pages)
             except Exception as lost:
+                if self._folder.checkpoints():  # a resume would take this one, and so lose the memory
+                    raise CannotWrite(
+                        f"The replay memory cannot be saved: {str(lost).rstrip('.')}."
+                    ) from lost
                 notice(f"warning: the replay memory cannot be kept ({lost}), so the run is saved without.")
                 whole = good
             self._folder.save(whole)

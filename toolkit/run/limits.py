@@ -3,12 +3,12 @@
 import itertools
 import math
 
-import psutil
-
 from toolkit.config.base import BaseConfig, asked_ranks
 from toolkit.config.groups import NetworkSettings
 from toolkit.errors import InputError
+from toolkit.parallel.memory import usable_memory
 from toolkit.spaces import Spaces, choice_counts
+from toolkit.spaces.team import STATE, TeamSpaces
 
 MOST_WEIGHTS = 1_000_000_000
 # A batch holds each observation twice, and is copied for the workers, the buffer and the epoch.
@@ -40,7 +40,15 @@ def require_room(config: BaseConfig, spaces: Spaces, steps_as_one: bool = False)
         f"{config.envs:,} envs": (0 if steps_as_one else _BYTES_AN_ENV * config.envs, "--envs"),
         f"{processes:,} processes": (_BYTES_A_PROCESS * processes, "--workers or --ranks"),
     }
-    total = psutil.virtual_memory().total
+    if isinstance(spaces, TeamSpaces) and getattr(config, "critic", None) == "central":
+        # Each agent's row holds the env's state, or else what all the agents observe.
+        state = [leaf for leaf in spaces.leaves if leaf.path[:2] == STATE]
+        shown = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in state or spaces.leaves)
+        needs[f"Central critics' inputs for {len(spaces.agents):,} agents"] = (
+            _COPIES_OF_A_BATCH * frames * len(spaces.agents) * shown,
+            "--envs or --steps, or use --critic local",
+        )
+    total = usable_memory()
     for what, (needed, flags) in needs.items():
         if needed > total:
             raise InputError(

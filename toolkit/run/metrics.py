@@ -11,6 +11,7 @@ from toolkit.envs.batch import Episode
 from toolkit.run.checkpoint import naming, replacing
 
 Row = dict[str, float]
+ENOUGH_EPISODES = 20  # to call a run solved; fewer may be luck
 
 
 class Metrics:
@@ -19,6 +20,12 @@ class Metrics:
         self._episodes = 0
         self.running_return: float | None = None
         self.recent_return: float | None = None  # as on the progress line
+        self.steady_return: float | None = None  # the same, but over enough episodes
+        self._latest: list[float] = []
+
+    @property
+    def has_enough_episodes(self) -> bool:
+        return self._episodes >= ENOUGH_EPISODES
 
     def add(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
@@ -32,6 +39,7 @@ class Metrics:
             self.add({f"episode_{name}": value for name, value in episode.items()})
         if episodes:
             self._episodes += len(episodes)
+            self._latest = [*self._latest, *(episode["return"] for episode in episodes)][-ENOUGH_EPISODES:]
             mean = sum(episode["return"] for episode in episodes) / len(episodes)
             previous = mean if self.running_return is None else self.running_return
             self.running_return = 0.95 * previous + 0.05 * mean
@@ -40,6 +48,10 @@ class Metrics:
         """For when a row is about to be written."""
         if entry := self._pending.get("episode_return"):
             self.recent_return = entry[0] / entry[1]
+            if entry[1] >= ENOUGH_EPISODES:
+                self.steady_return = self.recent_return
+            elif len(self._latest) == ENOUGH_EPISODES:
+                self.steady_return = sum(self._latest) / ENOUGH_EPISODES
 
     def take_means(self) -> Row:
         """The means of all that was added since the last call."""
@@ -52,11 +64,16 @@ class Metrics:
     def state_dict(self) -> dict[str, Any]:
         pending = copy.deepcopy(self._pending)
         returns = {"running_return": self.running_return, "recent_return": self.recent_return}
-        return {"pending": pending, "episodes": self._episodes} | returns
+        returns |= {"steady_return": self.steady_return}
+        return {"latest": list(self._latest), "pending": pending, "episodes": self._episodes} | returns
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._pending, self._episodes = state["pending"], state["episodes"]
         self.running_return, self.recent_return = state["running_return"], state.get("recent_return")
+        self.steady_return, self._latest = (
+            state.get("steady_return", self.recent_return),
+            state.get("latest", []),
+        )
 
 
 def append_row(path: Path, row: Row) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 import re
-import shutil
+import secrets
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
@@ -16,46 +16,61 @@ from toolkit.errors import InputError
 from toolkit.run.checkpoint import load_tensors, naming, replacing
 
 _OUR_PAGE = re.compile(r"[0-9a-f]{32}\.pt")
+_MARK = "writer"
 
 
 class Pages:
-    """Each is named by its checksum, and so never changes. `home` gives the run folder's present path."""
+    """Each is named by its checksum, and so never changes. `home` gives the run folder's present path.
+
+    A folder that is a link may be other runs' too. There, pages are marked so that no two runs have the same,
+    and only those that this run has written or named are deleted.
+    """
 
     def __init__(self, home: Callable[[], Path]) -> None:
         self._home = home
+        self._own: set[str] = set()
 
     def has(self, name: str) -> bool:
         return bool(_OUR_PAGE.fullmatch(name)) and (self._folder / name).is_file()
 
     def put(self, rows: dict[Any, torch.Tensor]) -> str:
-        torch.save(rows, data := io.BytesIO())
+        mark = {_MARK: secrets.token_hex(16)} if self._folder.is_symlink() else {}
+        torch.save(rows | mark, data := io.BytesIO())
         name = _name(data.getvalue())
         with replacing(self._new(name)) as file:
             file.write(data.getbuffer())
         return name
 
     def get(self, name: str) -> dict[Any, torch.Tensor] | None:
-        with suppress(OSError, InputError):
-            if self.has(name) and _name((self._folder / name).read_bytes()) == name:
-                return load_tensors(self._folder / name)
+        with suppress(InputError):
+            if self._is_whole(name):
+                return {key: rows for key, rows in load_tensors(self._folder / name).items() if key != _MARK}
         return None
 
     def take_from(self, other: "Pages", names: Collection[str]) -> None:
-        for name in (name for name in names if other.has(name) and not self.has(name)):
-            with naming(new := self._new(name)):
-                try:
-                    os.link(other._folder / name, new)
-                except OSError:  # another disk, or one with no links
-                    shutil.copyfile(other._folder / name, new)
+        if self.exist() and other.exist() and self._folder.samefile(other._folder):
+            raise InputError(f"A fork needs a replay folder of its own, not {self._folder.resolve()}.")
+        for name in (name for name in names if other.has(name) and not self._is_whole(name)):
+            new = self._new(name)
+            try:
+                os.link(other._folder / name, new)
+            except OSError:  # another disk, one with no links, or a copy that was cut short
+                with replacing(new) as file:
+                    file.write((other._folder / name).read_bytes())
 
     def exist(self) -> bool:
         return self._folder.is_dir()
 
+    def adopt(self, names: Collection[str]) -> None:
+        self._own.update(names)
+
     def keep_only(self, names: Collection[str]) -> None:
+        is_shared = self._folder.is_symlink()
         for file in list(self._folder.iterdir()) if self.exist() else ():
-            is_ours = _OUR_PAGE.fullmatch(file.name.removeprefix(".").removesuffix(".partial"))
-            if is_ours and file.name not in names:
+            name = file.name.removeprefix(".").removesuffix(".partial")
+            if file.name not in names and (name in self._own if is_shared else _OUR_PAGE.fullmatch(name)):
                 file.unlink()
+        self._own = set(names)
         with suppress(OSError):
             self._folder.rmdir()
 
@@ -63,9 +78,15 @@ class Pages:
     def _folder(self) -> Path:
         return self._home() / "replay"
 
+    def _is_whole(self, name: str) -> bool:
+        with suppress(OSError):
+            return self.has(name) and _name((self._folder / name).read_bytes()) == name
+        return False
+
     def _new(self, name: str) -> Path:
         with naming(self._folder):
             self._folder.mkdir(exist_ok=True)
+        self._own.add(name)
         return self._folder / name
 
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from toolkit.collect.decisions import array_name
 from toolkit.config.files import user_path
 from toolkit.envs.batch import Step
 from toolkit.errors import InputError
+from toolkit.parallel.memory import usable_memory
 from toolkit.run.checkpoint import replacing
 from toolkit.spaces import MASK, Arrays, Spaces
 
@@ -24,7 +24,7 @@ class Recording:
             raise InputError(f"--record must name an .npz file in a folder that exists, and {file} does not.")
         self._steps: list[Arrays] = []
         self._playing: dict[int, list[Arrays]] = defaultdict(list)
-        self._room = psutil.virtual_memory().total // 2 // (spaces.frame_bytes + 1_000)
+        self._room = usable_memory() // 2 // (spaces.frame_bytes + 1_000)
 
     def add(self, rows: Sequence[int], seen: Arrays, actions: np.ndarray, step: Step) -> None:
         self._room -= len(rows)

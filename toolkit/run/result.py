@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.config.base import BaseConfig
+from toolkit.errors import printable
 from toolkit.models import Policy
 from toolkit.run.stored import in_evaluation, load_policy
 
@@ -37,9 +38,8 @@ class Result:
         score = "{return_mean:.1f} ± {return_std:.1f} over {episodes} episodes".format(**self.evaluation)
         own = [f"{k} {v:.4g}" for k, v in self.evaluation.items() if k not in _USUAL and "/" not in k]
         ending = f"{self.status.capitalize()} at {self.frames:,} frames in {self.wall_s:.0f} s"
-        return "\n".join(
-            [ending, f"Score: {score}", *[f"Figures: {', '.join(own)}"] * bool(own), f"Run: {self.path}"]
-        )
+        figures = [f"Figures: {', '.join(own)}"] if own else []
+        return "\n".join(map(printable, [ending, f"Score: {score}", *figures, f"Run: {self.path}"]))
 
     def __fspath__(self) -> str:
         return str(self.path)

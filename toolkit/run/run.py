@@ -15,7 +15,6 @@ from toolkit.config.base import BaseConfig, asked_ranks, without_effect
 from toolkit.config.fields import settings_of
 from toolkit.config.groups import TeamSettings
 from toolkit.envs import EnvSource
-from toolkit.envs.scores import NORMALIZED
 from toolkit.errors import InputError, WorkerFailed, notice
 from toolkit.graphs import around_compiling
 from toolkit.graphs.gpu import upload
@@ -29,7 +28,7 @@ from toolkit.parallel.watchdog import watching
 from toolkit.run.checkpoint import ENV_TRANSFORMS, Checkpoint, as_numpy, storable
 from toolkit.run.collecting import Collecting
 from toolkit.run.folder import RunFolder
-from toolkit.run.gaps import warn_of_gaps
+from toolkit.run.gaps import require_no_gaps
 from toolkit.run.hardware import pick_device, torch_threads
 from toolkit.run.keeper import Keeper
 from toolkit.run.limits import is_small_work, require_room
@@ -39,6 +38,7 @@ from toolkit.run.signals import Signals
 from toolkit.run.state import RunState
 from toolkit.run.stopping import Stopping
 from toolkit.run.stored import evaluation_env, require_fit, restore_transforms
+from toolkit.run.targets import copy_to_targets
 from toolkit.run.warm_start import warm_start
 from toolkit.spaces.team import TeamSpaces
 
@@ -168,13 +168,12 @@ class Run:
         parts |= {
             f"{name}.compiling": own._history for name, own in updates.items() if isinstance(own, Update)
         }
-        if self.env.transforms and self.env.transforms.is_shared:
+        if self.env.transforms:
             parts[ENV_TRANSFORMS] = self.env.transforms
-        self._state.track(parts, self._fetch_page)
-        if self.ranks.rank == 0:
-            warn_of_gaps(parts, self.ranks)
+        self._state.track(parts, self._fetch_page, functools.partial(require_no_gaps, parts, self.ranks))
         if self._config.init_from and not self._state.is_resumed:
             warm_start(model, self._config.init_from, self.env, report=self.ranks.rank == 0)
+            copy_to_targets(parts.values())
 
     def log(self, metrics: Mapping[str, Any] | None = None, **named: Any) -> None:
         """Add numbers to the next row of `metrics.jsonl`. Several under one name are averaged.
@@ -210,6 +209,7 @@ class Run:
         goal = self._stopping.goal
         # A start that is past the goal would end the run as solved before it had played.
         may_start_there = first_return is not None and (goal is None or first_return < goal)
+        self._stopping.has_fixed_start = may_start_there
         if state.metrics.running_return is None and may_start_there:
             state.metrics.running_return = first_return
         if self.ranks.rank == 0:
@@ -220,6 +220,8 @@ class Run:
         expects_old_episodes = self.frames > 0 and self.ranks.rank == 0
         while self._goes_on():
             began = time.perf_counter()
+            # So that a recipe which draws from NumPy or Python resumes exactly, on every rank.
+            seed_globals(derive_seed(self._config.seed, Stream.GLOBAL, self.ranks.rank, self.frames, 2))
             with self._signals.interruptible():
                 collected = self._collecting.collect(self.frames, state.positions)
                 shares = self.ranks.gather(collected._replace(batch=None))
@@ -253,7 +255,7 @@ class Run:
             if checkpoint and self.ranks.rank > 0:
                 self._state.resume_from(checkpoint)
             self.env.changes = dict(self._state.env_changes)
-            seed_globals(derive_seed(config.seed, Stream.GLOBAL, self.ranks.rank, self.frames, 0))
+            seed_globals(derive_seed(config.seed, Stream.GLOBAL, self.ranks.rank, 0, 0))
             held.enter_context(watching(self._save_before_exit))
             held.enter_context(around_compiling(self._compiling))
             if not self._group.is_started_by_rank_0:
@@ -286,10 +288,10 @@ class Run:
             self._state.resume_from(checkpoint)
             require_fit(self.env, checkpoint)
             restore_transforms(self.env, checkpoint)
-        if self.env.normalizes_observations:
+        for sentence in self.env.lost_state():
             if not checkpoint:
-                raise InputError(NORMALIZED)
-            notice(f"warning: {NORMALIZED}")
+                raise InputError(sentence)
+            notice(f"warning: {sentence}")  # the run has begun so
         for sentence in without_effect(config, self, checkpoint["config"] if checkpoint else None):
             notice(f"warning: {sentence}")
         return checkpoint

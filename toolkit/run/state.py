@@ -1,9 +1,8 @@
 """Everything that a checkpoint holds, gathered from and restored to the live objects."""
 
 import dataclasses
-import math
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +19,9 @@ from toolkit.learn.off_policy.replay import Shelf
 from toolkit.models import Agent
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.run.checkpoint import EVOLVED, Checkpoint, as_numpy, require_finite, storable
+from toolkit.run.evolving import Numbers, evolve, numbers_in
 from toolkit.run.metrics import Metrics
+from toolkit.run.targets import copy_to_targets
 
 
 @dataclasses.dataclass
@@ -50,6 +51,7 @@ class RunState:
         self.counters = Counters()
         self.tracked: dict[str, Any] = {}
         self._stored: Checkpoint | None = None
+        self._as_made: Numbers = {}  # of the tracked parts, before any were loaded
 
     def resume_from(self, checkpoint: Checkpoint) -> None:
         if checkpoint["recipe"] != self._config.recipe:
@@ -79,7 +81,12 @@ class RunState:
     def wall_s(self) -> float:
         return time.perf_counter() - self._clock_zero
 
-    def track(self, parts: dict[str, Any], fetch: Callable[[str], Any] = lambda _: None) -> None:
+    def track(
+        self,
+        parts: dict[str, Any],
+        fetch: Callable[[str], Any] = lambda _: None,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
         """Take charge of `parts`, and load any checkpoint into them. `fetch` reads a replay's page."""
         for name, part in parts.items():
             if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
@@ -89,8 +96,10 @@ class RunState:
         if "metrics" in parts:
             raise InputError("The name metrics is the run's own. Track yours under another.")
         parts = parts | {"metrics": self.metrics}
-        for name, part in parts.items():  # what cannot be saved is refused now, and not after training
-            storable(part.state_dict(), name, copy=False)
+        # What cannot be saved is refused now, and not after training.
+        made = {name: storable(part.state_dict(), name, copy=False) for name, part in parts.items()}
+        self._as_made = numbers_in({name: own for name, own in made.items() if name != "model"})
+        check()
         if self._stored is not None:
             self._load(parts, self._stored, fetch)
         # Only now, so that what was half loaded is never saved.
@@ -99,9 +108,10 @@ class RunState:
     def _load(self, parts: dict[str, Any], stored: Checkpoint, fetch: Callable[[str], Any]) -> None:
         states = stored["tracked"] | {"model": stored["model_state_dict"]}
         states |= {"learner": stored["optimizer_state_dict"]} if stored["optimizer_state_dict"] else {}
+        if EVOLVED in stored:
+            rates = {path: own for path, own in numbers_in(states).items() if path.endswith("/lr")}
+            evolve(states, stored.get("as_made", rates if "lr" in stored[EVOLVED] else {}), self._as_made)
         for name, part in parts.items():
-            if EVOLVED in stored and name in states and name != "model" and not _is_bulky(part):
-                states[name] = _evolved(states[name], part.state_dict(), stored[EVOLVED].values())
             try:
                 if name in states:
                     part.load_state_dict(states[name], *[fetch] * isinstance(part, Replay))
@@ -110,6 +120,7 @@ class RunState:
                 raise InputError(
                     f"The run's {name} does not fit this one: {cause}. Check --network."
                 ) from None
+        copy_to_targets(part for name, part in parts.items() if name not in states)
         if missing := [name for name in parts if name not in states and name.isidentifier()]:
             notice(f"warning: the checkpoint has no {' or '.join(missing)}, so that starts afresh.")
         torch.set_rng_state(stored["generator"])
@@ -136,6 +147,7 @@ class RunState:
             "model_state_dict": states.pop("model"),
             "optimizer_state_dict": states.pop("learner", {}),
             "tracked": states,
+            "as_made": self._as_made,
             "positions": storable(self.positions, "positions"),
             "env_changes": storable(self.env_changes, "set_env"),
             "generator": torch.get_rng_state(),
@@ -159,19 +171,6 @@ class RunState:
             return checkpoint | {"tracked": checkpoint["tracked"] | states, "pages": pages}
 
         return add
-
-
-def _evolved(saved: Any, fresh: Any, changes: Collection[Sequence[float]]) -> Any:
-    """`saved`, less the old settings that it would bring back, such as an optimiser's learning rate."""
-    if isinstance(saved, dict) and isinstance(fresh, Mapping):
-        return {key: _evolved(value, fresh.get(key), changes) for key, value in saved.items()}
-    if isinstance(saved, list) and isinstance(fresh, list) and len(saved) == len(fresh):
-        return [_evolved(*pair, changes) for pair in zip(saved, fresh, strict=True)]
-    if all(isinstance(x, float) or (isinstance(x, torch.Tensor) and not x.ndim) for x in (saved, fresh)):
-        for change in changes:
-            if all(math.isclose(x, y, rel_tol=1e-6) for x, y in zip((saved, fresh), change, strict=True)):
-                return fresh
-    return saved
 
 
 def _is_bulky(part: Any) -> bool:

@@ -10,6 +10,7 @@ from toolkit.run.state import RunState
 class Stopping:
     def __init__(self, config: BaseConfig) -> None:
         self._config, self.goal, self.is_asked = config, config.stop_at, False
+        self.has_fixed_start = False  # of the running return, which one episode then moves only a little
         self._began = time.monotonic()
         self._last_look: float | None = None
 
@@ -31,7 +32,8 @@ class Stopping:
 
     def _is_solved(self, state: RunState) -> bool:
         rule, metrics = self._config.stop_on, state.metrics
-        returns = {"recent": metrics.recent_return, "running": metrics.running_return}
+        running = metrics.running_return if metrics.has_enough_episodes or self.has_fixed_start else None
+        returns = {"recent": metrics.steady_return, "running": running}
         reached = returns.get(rule, state.counters.eval_return)
         if self.goal is None or reached is None:
             return False

@@ -25,12 +25,12 @@ def warm_start(model: Agent, run: str, env: EnvSource, report: bool) -> None:
     if isinstance(model, TensorDictAgent) and "kind" not in checkpoint["model"]:
         hand_over(cast(ActorCritic, stored_model(checkpoint, "cpu", {}, trust_code=False)), model, run)
         return notice(f"Loaded from {run}: its policy. The critics start afresh.") if report else None
-    if report and isinstance(model, ActorCritic) and "architecture" in checkpoint["model"]:
+    if isinstance(model, ActorCritic) and "architecture" in checkpoint["model"]:
         has_scaled_images = any(getattr(part, "span", None) is not None for part in model.modules())
         for name, is_used in (("scale_actions", model.scales_actions), ("scale_images", has_scaled_images)):
             if is_used and not checkpoint["model"]["architecture"].get(name):
-                notice(
-                    f"warning: {run} was trained with {flag('no_' + name)}. Add that to start as it ended."
+                raise InputError(
+                    f"{run} was trained with {flag('no_' + name)}, and would act otherwise. Add that flag."
                 )
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in model.state_dict().items():

@@ -19,6 +19,7 @@ from toolkit.spaces.stored import describe_space, rebuild_space
 
 Path = tuple[str | int, ...]
 Arrays = dict[str, np.ndarray]
+_NO_BOUND = 1e18  # its square is the most that float32 holds
 MASK = "action_mask"
 ACHIEVED, DESIRED = ("observation", "achieved_goal"), ("observation", "desired_goal")  # of a goal env
 _MOST_NUMBERS = {"observation": 100_000_000, "action": 10_000_000}
@@ -130,10 +131,12 @@ class Spaces:
 
     @functools.cached_property
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
-        """The least and the greatest value of each continuous action."""
+        """The least and the greatest value of each continuous action. A huge bound is meant as none."""
         boxes = [part for _, part in self.action_parts if isinstance(part, spaces.Box)]
         low, high = ([v for box in boxes for v in getattr(box, side).flat] for side in ("low", "high"))
-        return np.array(low, np.float32), np.array(high, np.float32)
+        sides = np.array([low, high], np.float64)
+        sides = np.where(abs(sides) < _NO_BOUND, sides, np.copysign(np.inf, sides)).astype(np.float32)
+        return sides[0], sides[1]
 
     @property
     def bounds(self) -> dict[str, torch.Tensor]:

@@ -1,141 +1,141 @@
 """A CSV or Parquet file as named columns of numbers."""
 
-import csv
+import functools
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from toolkit.envs.tasks.csv_cells import NUMBER, read_cells
 from toolkit.errors import InputError, require_extra, suggest
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
-_ROWS_TO_JUDGE = 200
-_NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
-_SUMMARY = re.compile(r"(?i)((grand |sub)?totals?|sum|average|mean):?")
-_CLOCKS = ("date", "time", "datetime", "timestamp")
+CLOCKS = ("date", "datetime", "timestamp", "time")
+_CELLS_TO_JUDGE = 1_000
+_DATE = re.compile(r"\d+[-/. ]\w+[-/. ,]+\d\d|\d+:\d\d|\d{4}(-\d\d|-?[QW]\d+)$|\d{4}年")
+_MISSING = re.compile(r"(?i)|-+|\?|#.*|n/?a|nan|null|none")
+# Each finds whole cells in a column's text. 1,500 and 1.500 may as well part thousands.
+_DECIMAL_COMMA = re.compile(r"(?m)^(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d*,\d+([eE][-+]?\d+)?°?$")
+_DECIMAL_POINT = re.compile(r"(?m)^(?![-+]?[1-9]\d{0,2}\.\d{3}$)[-+]?\d*\.\d+([eE][-+]?\d+)?°?$")
 _TRUTH = {"true": "1", "false": "0"}
+_Column = str | np.ndarray  # text has a line for each cell
 
 
 class Columns:
     """Names match in any letter case. `numeric` are those whose cells are mostly numbers, less any date."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self.names, self._cells, self.lines = (_parquet if path.suffix.lower() == ".parquet" else _csv)(path)
+        self._path, self._separator = path, ","
+        self._columns: Sequence[_Column]
+        self.indices: Sequence[str] = ()  # as pandas names them in Parquet
+        if path.suffix.lower() == ".parquet":
+            self.names, self._columns, self.lines, self.indices = _parquet(path)
+        else:
+            self.names, self._columns, self.lines, self._separator = read_cells(path)
         if not len(self.lines):
-            raise InputError(f"{path} has no rows of numbers. Save it as a table with a header above them.")
-        if twice := [name for name, count in Counter(map(_folded, self.names)).items() if name and count > 1]:
+            raise InputError(
+                f"{path} has no rows of numbers with commas, semicolons, tabs or bars between them. "
+                "Save it so, with a header above them."
+            )
+        if twice := [name for name, count in Counter(map(folded, self.names)).items() if name and count > 1]:
             raise InputError(f"{path} has two columns named {twice[0]!r}. Rename one.")
-        pairs = zip(self.names, self._cells, strict=True)
-        self.numeric = [name for name, cells in pairs if _is_numeric(cells) and _folded(name) not in _CLOCKS]
+        pairs = zip(self.names, self._columns, strict=True)
+        kept = [
+            (name, column)
+            for name, column in pairs
+            if folded(name) not in CLOCKS and name not in self.indices
+        ]
+        self.numeric = [name for name, column in kept if _is_numeric(column)]
 
     def find(self, name: str) -> str:
-        known = {_folded(own): own for own in self.names}
-        if _folded(name) not in known:
-            hint = suggest(_folded(name), known)
+        known = {folded(own): own for own in self.names}
+        if folded(name) not in known:
+            hint = suggest(folded(name), known)
             raise InputError(f"{self._path} has no column {name!r}.{hint} It has: {', '.join(self.names)}.")
-        return known[_folded(name)]
+        return known[folded(name)]
 
     def text(self, name: str) -> list[str]:
-        return list(map(str, self._cells[self.names.index(name)]))
+        column = self._columns[self.names.index(name)]
+        return column.split("\n") if isinstance(column, str) else list(map(str, column))
 
     def table(self, names: Sequence[str]) -> np.ndarray:
-        chosen = {name: self._cells[self.names.index(name)] for name in names}
-        written = [
-            cell for cells in chosen.values() if isinstance(cells, list) for cell in cells if "," in cell
-        ]
-        return np.stack([self._numbers(name, cells, written) for name, cells in chosen.items()], 1)
+        table = np.empty((len(self.lines), len(names)))
+        for index, name in enumerate(names):
+            column = self._columns[self.names.index(name)]
+            table[:, index] = self._numbers(name, column) if isinstance(column, str) else column
+        return table
 
-    def _numbers(self, name: str, cells: Sequence[str] | np.ndarray, with_commas: list[str]) -> np.ndarray:
-        if isinstance(cells, np.ndarray):
-            return cells
-        # 1,5 has a decimal comma. If every comma is as in 1,500, it may just as well part thousands.
-        is_decimal = any(not _THOUSANDS.fullmatch(cell) for cell in with_commas)
+    @functools.cached_property
+    def _decimal_mark(self) -> str:
+        """The file's one mark, or none if every dot may part thousands, as where semicolons part cells."""
+        pairs = zip(self.names, self._columns, strict=True)
+        texts = [column for name, column in pairs if isinstance(column, str) and name in self.numeric]
+        if any("," in text and _DECIMAL_COMMA.search(text) for text in texts):
+            return ","
+        return "." if self._separator != ";" or any(map(_DECIMAL_POINT.search, texts)) else ""
+
+    def _numbers(self, name: str, text: str) -> np.ndarray:
+        mark = self._decimal_mark
+        # A wrong mark is replaced by what no number holds.
+        spelled = text.translate({ord(own): "." if own == mark else "?" for own in ".,_"} | {ord("°"): None})
+        cells = spelled.replace("\N{MINUS SIGN}", "-").lower().split("\n")
+        with suppress(ValueError):
+            return np.array(cells, float)
         values = np.empty(len(cells))
-        for row, cell in enumerate(own.removesuffix("\N{DEGREE SIGN}") for own in cells):
+        for row, cell in enumerate(cells):
             try:
-                if is_decimal and "." in cell:
-                    raise ValueError
-                values[row] = float(_TRUTH.get(cell.lower(), cell.replace(",", ".") if is_decimal else cell))
+                values[row] = float(_TRUTH.get(cell, cell))
             except ValueError:
-                cause = "is empty" if not cell else f"holds {cell!r}"
+                fault = (
+                    f"holds {self.text(name)[row]!r}. Under one row of names, write plain numbers, with one "
+                    "kind of decimal mark and no thousands separator"
+                    if cell
+                    else "is empty. Fill it in"
+                )
                 raise InputError(
-                    f"{self._path}, line {self.lines[row]}: the column {name!r} {cause}. Write a plain "
-                    "number, with one kind of decimal mark and no thousands separator, or leave it out."
+                    f"{self._path}, line {self.lines[row]}: the column {name!r} {fault}, or remove the "
+                    "row or the column."
                 ) from None
         return values
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def _is_number(cell: str) -> bool:
-    return bool(_NUMBER.match(cell.lstrip("$€£(\N{MINUS SIGN}"))) and not re.match(
-        r"\d+[-/. ]\w+[-/. ,]+\d\d|\d+:\d\d", cell
-    )
+def is_date(cell: str) -> bool:
+    is_number = bool(NUMBER.fullmatch(cell)) and cell.count(".") < 2
+    return not is_number and bool(_DATE.match(cell))
 
 
-def _is_numeric(cells: Sequence[str] | np.ndarray) -> bool:
-    if isinstance(cells, np.ndarray):
+def _is_numeric(column: _Column) -> bool:
+    """Amounts such as $5 count, so that they are refused and not left out."""
+    if not isinstance(column, str):
         return True
-    filled = [cell for cell in cells[:_ROWS_TO_JUDGE] if cell]
-    return 2 * sum(_is_number(cell) or cell.lower() in _TRUTH for cell in filled) > len(filled)
+    filled = [cell for cell in dict.fromkeys(column.split("\n")) if not _MISSING.fullmatch(cell)]
+    judged = filled[:: 1 + len(filled) // _CELLS_TO_JUDGE]
+    amounts = [
+        cell for cell in judged if NUMBER.match(cell.lstrip("$€£(\N{MINUS SIGN}")) and not is_date(cell)
+    ]
+    return 2 * (len(amounts) + sum(cell.lower() in _TRUTH for cell in judged)) > len(judged)
 
 
-def _parquet(path: Path) -> tuple[list[str], list, Sequence[int]]:
+def _parquet(path: Path) -> tuple[list[str], list[_Column], np.ndarray, list[str]]:
+    """The last are the names of what pandas had as its index."""
     require_extra("Reading Parquet", "parquet", "pyarrow")
     from pyarrow import parquet, types
 
-    table = parquet.read_table(path)
+    table = parquet.ParquetFile(path).read()
     kinds = (types.is_integer, types.is_floating, types.is_boolean, types.is_decimal)
-    cells = [
+    columns = [
         column.cast("float64", safe=False).to_numpy()
         if any(is_kind(column.type) for is_kind in kinds)
-        else [str(value) for value in column.to_pylist()]
+        else "\n".join(" ".join(str(value).split()) for value in column.to_pylist())
         for column in table.columns
     ]
     names = ["" if name.startswith("__index_level") else name for name in table.column_names]
-    return names, cells, range(1, table.num_rows + 1)
-
-
-def _csv(path: Path) -> tuple[list[str], list, Sequence[int]]:
-    try:
-        lines = path.read_text("utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.") from None
-
-    def fit(separator: str) -> int:
-        """How many rows it splits alike. The comma is tried last, as it may be a decimal mark."""
-        widths = Counter(map(len, csv.reader(lines[:_ROWS_TO_JUDGE], delimiter=separator)))
-        return max((count for width, count in widths.items() if width > 1), default=0)
-
-    reader = csv.reader(lines, delimiter=max(";\t|,", key=fit), skipinitialspace=True)
-    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if any(map(str.strip, row))]
-    rows = [(line, row) for line, row in rows if not row[0].startswith("#")]
-    filled = [len(list(filter(None, row))) for _, row in rows[:_ROWS_TO_JUDGE]]
-    usual = max(set(filled), key=filled.count, default=0)
-    # A title is narrower than the table. The header is the row with the most names before the numbers.
-    wide = [index for index, count in enumerate(filled) if count >= max(usual - 1, min(usual, 2))]
-    first = next((index for index in wide if 2 * sum(map(_is_number, rows[index][1])) >= filled[index]), None)
-    if first is None:
-        first = next((index for index in wide if any(map(_is_number, rows[index][1]))), len(rows))
-    above = [index for index in wide if index < first]
-    if not above and first < len(rows):
-        raise InputError(
-            f"{path} has no header. Put a row with the columns' names above line {rows[first][0]}."
-        )
-    top = max(above, key=lambda index: (len(set(rows[index][1]) - {""}), index), default=0)
-    names, body = (rows[top][1], rows[top + 1 :]) if first < len(rows) else ([], [])
-    for line, row in body:
-        if _SUMMARY.fullmatch(row[0]):
-            raise InputError(f"{path}, line {line}: {row[0]!r} sums up other rows. Remove it.")
-        if any(row[len(names) :]):
-            raise InputError(
-                f"{path}, line {line}: there are {len(row)} cells under a header of {len(names)}."
-            )
-    cells = [[row[i] if i < len(row) else "" for _, row in body] for i in range(len(names))]
-    return names, cells, [line for line, _ in body]
+    indices = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    return names, columns, np.arange(1, table.num_rows + 1), indices

@@ -2,26 +2,32 @@
 
 import csv
 import functools
-import multiprocessing
 import os
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from toolkit.config.files import user_path
 from toolkit.config.literals import split_values
 from toolkit.envs.tasks.columns import SUFFIXES, Columns
-from toolkit.errors import InputError, notice
+from toolkit.envs.tasks.time_order import time_step
+from toolkit.errors import InputError, warn_once
 
 _FEATURES, _ACTIONS, _CUE_LAG, _GENERATED_ROWS = 65, 3, 3, 200_000
 _ARRAYS, _MOST_BYTES, _MOST_TEXT = (".npy", ".npz"), 16 << 30, 1 << 29
 Choice = tuple[tuple[str, ...], tuple[str, ...]]  # the names of the feature and the reward columns
 Data = np.ndarray | str | os.PathLike
 Recording = tuple[np.ndarray, np.ndarray | None]
-Read = tuple[np.ndarray, np.ndarray | None, tuple[str, ...]]  # with the names of any columns
+
+
+class Read(NamedTuple):
+    rows: np.ndarray
+    rewards: np.ndarray | None = None
+    names: tuple[str, ...] = ()  # of any columns
+    time_step: int | None = None  # -1 if the rows have been turned round, and None if they have no dates
 
 
 def read_recordings(data: Data | None, rewards: Data | None, columns: Choice) -> dict[str, Recording]:
@@ -33,7 +39,7 @@ def read_recordings(data: Data | None, rewards: Data | None, columns: Choice) ->
     data, rewards = (user_path(x) if isinstance(x, str | os.PathLike) else x for x in (data, rewards))
     sources: dict[str, tuple[Any, Any]] = {str(data) if isinstance(data, Path) else "data": (data, rewards)}
     if isinstance(data, Path) and data.is_dir():
-        found = [file for file in sorted(data.iterdir()) if not file.name.startswith(".")]
+        found = _files_in(data)
         # A folder of arrays may well have notes or an index beside them.
         files = [x for x in found if x.suffix.lower() in _ARRAYS] or [
             x for x in found if x.suffix.lower() in SUFFIXES
@@ -44,17 +50,17 @@ def read_recordings(data: Data | None, rewards: Data | None, columns: Choice) ->
             )
         if others := [file.name for file in found if file not in files]:
             warn_once(f"these in {data} are not read: {some_of(others)}")
-        sources = {str(file): (file, rewards / file.name if rewards else None) for file in files}
+        sources = {str(file): (file, rewards / file.relative_to(data) if rewards else None) for file in files}
     recordings, layouts = {}, {}
     for name, (source, table_source) in sources.items():
-        rows, own_table, layout = _read(
-            source, "features", columns if table_source is None else (columns[0], ())
-        )
-        recordings[name] = (
-            rows,
-            own_table if table_source is None else _read(table_source, "rewards", columns)[0],
-        )
-        layouts[layout] = name
+        own = _read(source, "features", columns if table_source is None else (columns[0], ()))
+        paid = None if table_source is None else _read(table_source, "rewards", columns)
+        if paid and {own.time_step, paid.time_step} == {-1, None}:
+            raise InputError(
+                f"Of {name} and its rewards, one has the newest row first and the other has no dates. "
+                "Put the oldest first in both."
+            )
+        recordings[name], layouts[own.names] = (own.rows, paid.rows if paid else own.rewards), name
     if len(layouts) > 1:
         raise InputError(
             f"{' and '.join(list(layouts.values())[:2])} have other columns, or another order. Name them "
@@ -63,9 +69,17 @@ def read_recordings(data: Data | None, rewards: Data | None, columns: Choice) ->
     return recordings
 
 
+def _files_in(folder: Path) -> list[Path]:
+    """With those of a partitioned dataset, whose folders are named like year=2024."""
+    found = [file for file in sorted(folder.iterdir()) if file.name[0] != "." and file.name != "_SUCCESS"]
+    return [
+        own for file in found for own in (_files_in(file) if file.is_dir() and "=" in file.name else [file])
+    ]
+
+
 def _read(source: Data, key: str, columns: Choice) -> Read:
     if not isinstance(source, str | os.PathLike):
-        return _numbers(source, key), None, ()
+        return Read(_numbers(source, key))
     try:
         path = user_path(source)
         is_table = path.suffix.lower() in SUFFIXES
@@ -75,7 +89,7 @@ def _read(source: Data, key: str, columns: Choice) -> Read:
             )
         if is_table:
             return _read_table(path.absolute(), key, columns, path.stat().st_mtime_ns)
-        if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".json", ".pkl", ".h5"):
+        if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".json", ".pkl", ".h5", ".gz", ".zip"):
             raise InputError(f"Cannot read {source}. Save it as .csv, .parquet, .npy or .npz.")
         return _read_file(os.path.abspath(path), key, path.stat().st_mtime_ns)
     except (OSError, ValueError, EOFError, csv.Error, zipfile.BadZipFile) as error:
@@ -100,38 +114,45 @@ def _read_table(path: Path, key: str, choice: Choice, modified: int) -> Read:
     file, (features, rewards) = Columns(path), choice
     named = [name for name in file.numeric if name]
     paying = [file.find(name) for name in rewards]
+    step = time_step(file, path)
+
+    def in_order(names: Sequence[str]) -> np.ndarray:
+        table = file.table(names)
+        for row, column in np.argwhere(~np.isfinite(table))[:1]:
+            raise InputError(
+                f"{path}, line {file.lines[row]}: the column {names[column]!r} is NaN or infinite. "
+                "Fill it in, or remove the row or the column."
+            )
+        return table[::step]
+
     if key == "rewards":
-        return _numbers(file.table(paying or named), str(path)), None, ()
+        return Read(in_order(paying or named), time_step=step)
     paying = paying or [name for name in file.names if name.lower().startswith("reward") and not rewards]
     shown = [file.find(name) for name in features] or [name for name in named if name not in paying]
     if not features and (left := [name for name in file.names if name and name not in (*shown, *paying)]):
-        warn_once(f"these columns of {path.name} hold dates or text, and are left out: {some_of(left)}")
+        warn_once(
+            f"these columns of {path.name} hold dates, text or an index, and are left out: {some_of(left)}"
+        )
     if not shown:
         raise InputError(
             f"{path} has no column of numbers for the features. It has: {', '.join(file.names)}."
         )
-    table = _numbers(file.table(paying), str(path)) if paying else None
-    return _numbers(file.table(shown), str(path)), table, tuple(name.lower() for name in [*shown, *paying])
+    names = tuple(name.lower() for name in [*shown, *paying])
+    rewards_table = in_order(paying) if paying else None
+    return Read(in_order(shown), rewards_table, names, step)
 
 
 @functools.lru_cache(maxsize=4096)  # so that the envs of one process share the arrays
 def _read_file(path: str, key: str, modified: int) -> Read:
     loaded = np.load(path, allow_pickle=False)
     if isinstance(loaded, np.ndarray):
-        return _numbers(loaded, path), None, ()
+        return Read(_numbers(loaded, path))
     with loaded:
         names = {name.lower(): name for name in loaded}
         if key not in names and len(names) != 1:
             raise InputError(f"{path} has no array named {key!r}. It has: {', '.join(loaded)}.")
         table = _numbers(loaded[names["rewards"]], path) if "rewards" in names and len(names) > 1 else None
-        return _numbers(loaded[names.get(key, loaded.files[0])], path), table, ()
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    """Once, though every env of every worker reads the data."""
-    if not multiprocessing.parent_process():
-        notice(f"warning: {message}.")
+        return Read(_numbers(loaded[names.get(key, loaded.files[0])], path), table)
 
 
 def some_of(names: Sequence[str]) -> str:

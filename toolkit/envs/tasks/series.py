@@ -6,8 +6,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from toolkit.envs.tasks.recordings import Data, column_names, read_recordings, some_of, warn_once
-from toolkit.errors import InputError
+from toolkit.envs.tasks.recordings import Data, column_names, read_recordings, some_of
+from toolkit.errors import InputError, warn_once
 
 
 class Series(gymnasium.Env):
@@ -28,8 +28,10 @@ class Series(gymnasium.Env):
         feature_columns: Sequence[str] | str | None = None,
         reward_columns: Sequence[str] | str | None = None,
     ) -> None:
-        if not isinstance(window, int) or window < 1 or not isinstance(holdout, float) or not 0 < holdout < 1:
-            raise InputError("Series needs a whole window of at least 1, and a holdout between 0 and 1.")
+        if not isinstance(window, int) or window < 1:
+            raise InputError(f"Series needs a whole window of at least 1, not {window!r}.")
+        if not isinstance(holdout, float) or not 0 < holdout < 1:
+            raise InputError(f"Series needs a holdout above 0 and below 1, not {holdout!r}.")
         if reward is not None and not (callable(reward) and isinstance(actions, int)):
             raise InputError("Series' reward must be a Python function, and needs actions, their number.")
         recordings = read_recordings(

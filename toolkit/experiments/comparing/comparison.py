@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.config.files import user_path
-from toolkit.errors import InputError, suggest
+from toolkit.errors import InputError, printable, suggest
 from toolkit.experiments.comparing.estimates import Estimate, chance_of_beating, curve, interquartile_mean
 from toolkit.experiments.comparing.figures import Line, draw_comparison
 from toolkit.experiments.comparing.report import report_page
 from toolkit.experiments.comparing.runs import StoredRun, find_runs, grouped, repeats_a_seed
 from toolkit.experiments.outputs import draft_of
-from toolkit.experiments.tables import aligned, as_csv, printable
+from toolkit.experiments.tables import aligned, as_csv
 from toolkit.run.folder import RunFolder
 
 _ENOUGH_SEEDS = 5

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from toolkit.errors import printable
 from toolkit.experiments.comparing.estimates import Point
-from toolkit.experiments.tables import printable
 from toolkit.run.fonts import one_notice_for_missing_letters
 
 # Okabe and Ito's colours, which stay apart under colour blindness. Markers keep them apart in grey.

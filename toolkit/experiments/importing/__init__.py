@@ -18,14 +18,18 @@ def import_checkpoint(
     """Make a run in `out` from a file of one of the kinds that docs/importing.md lists.
 
     A Stable-Baselines3 model needs `env`, and takes the other env settings. `statistics` is the file of its
-    `VecNormalize`.
+    `VecNormalize`, or "none" if it was trained without.
     """
+    says_none = isinstance(statistics, str) and statistics.lower() == "none"
+    statistics = None if says_none else statistics
     for path in (file, statistics):
         if path is not None and not user_path(path).is_file():
             raise InputError(f"There is no file {path}.")
     if is_archive(file := user_path(file)):
         with process_kept():
-            checkpoint = from_sb3(file, user_path(statistics) if statistics else None, env_settings)
+            checkpoint = from_sb3(
+                file, user_path(statistics) if statistics else None, says_none, env_settings
+            )
     else:
         checkpoint = from_known_layout(file)
         if statistics or env_settings:

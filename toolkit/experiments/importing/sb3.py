@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,13 +56,16 @@ _SETTINGS = {
     "td3": _OFF_POLICY | {name: name for name in ("policy_delay", "target_noise_clip")},
     "dqn": _OFF_POLICY | {"target_every": "target_update_interval", "epsilon": "exploration_final_eps"},
 }
+_SETTINGS["dqn"] |= {"max_grad_norm": "max_grad_norm"}
 _SETTINGS["td3"] |= {"target_noise": "target_policy_noise"}
 _GSDE = (
     "gSDE's exploration is not carried over. The greedy actions are, and training goes on with other noise."
 )
 
 
-def from_sb3(file: Path, statistics: Path | None, env_settings: Mapping[str, Any]) -> Checkpoint:
+def from_sb3(
+    file: Path, statistics: Path | None, says_none: bool, env_settings: Mapping[str, Any]
+) -> Checkpoint:
     if "env" not in env_settings:
         raise InputError(
             f"{file} is a Stable-Baselines3 model, which does not name its env. Give it with --env."
@@ -76,11 +80,12 @@ def from_sb3(file: Path, statistics: Path | None, env_settings: Mapping[str, Any
         raise
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, FloatingPointError) as error:
         raise InputError(f"{file} has parts that do not fit each other: {error!r}.") from None
-    # Off-policy models keep that entry with or without VecNormalize.
-    has_kept_raw = model.family in ("ppo", "a2c") and archive.data.get("_last_original_obs") is not None
-    if has_kept_raw and not statistics:
-        notice(
-            "warning: this model was trained with VecNormalize. Without its --statistics it may act wrongly."
+    if archive.data.get("_last_original_obs") is not None and not (statistics or says_none):
+        # Off-policy models keep that entry with or without VecNormalize.
+        how = "was" if model.family in ("ppo", "a2c") else "may have been"
+        raise InputError(
+            f"{file} {how} trained with VecNormalize, and would act otherwise without it. Give its file with "
+            "--statistics, or --statistics none if observations were not normalised."
         )
     if archive.data.get("use_sde"):
         notice(f"warning: {_GSDE}")
@@ -92,15 +97,19 @@ class _Model:
         self._data, self._variables, self._statistics = archive.data, archive.variables, statistics
         self._options, self._weights = self._data.get("policy_kwargs") or {}, Weights(archive.weights)
         self.family, self._env_settings = _family(self._data), env_settings
-        self._refuse_options()
         self._spaces = EnvSource.from_settings(
             env_settings | {"env_kwargs": env_settings.get("env_kwargs", {})}
         ).spaces
+        self._refuse_options()
         _require_spaces(self._data, self._spaces)
-        if statistics.observations and (
-            self._spaces.has_images or self._spaces.width != statistics.observations.mean.size
-        ):
-            raise InputError("The --statistics are not of this env's observations, or are of images.")
+        if observed := statistics.observations:
+            depth = env_settings.get("frame_stack", 1)
+            if self._spaces.width == depth * observed.mean.size:  # RL Zoo normalises before it stacks
+                mean, variance = (np.tile(side.ravel(), depth) for side in observed[:2])
+                observed = Moments(mean, variance, observed.rows)
+                self._statistics = statistics._replace(observations=observed)
+            if self._spaces.has_images or self._spaces.width != observed.mean.size:
+                raise InputError("The --statistics are not of this env's observations, or are of images.")
 
     def on_policy(self) -> RunState:
         weights, (observed, returns) = self._weights, self._statistics
@@ -147,11 +156,16 @@ class _Model:
             values = _scaled(self._weights.network("q_net.features_extractor", "q_net.q_net"), unit)
             self._weights.left -= {name for name in self._weights.left if name.startswith("q_net_target.")}
             shape = {"hidden": common_widths(values), "layer_norm": False, "duelling": False}
-            config = self._config(dqn, settings | shape | {"double": False, "epsilon_frames": 1})
+            config = self._config(
+                dqn, settings | shape | {"double": False, "epsilon_frames": 1, "value_loss": "smooth-l1"}
+            )
             agent = self._agent(dqn, shape, values)
             exploration = EpsilonGreedy(self._spaces)
             exploration.epsilon.fill_(config.epsilon)
-            return _state(config, model=agent, exploration=exploration)
+            loss = dqn.make_loss(agent, config)
+            loss.make_value_estimator(gamma=config.gamma)
+            SoftUpdate(loss, tau=config.tau)
+            return _state(config, model=agent, loss=loss, exploration=exploration)
         actor, critics = self._actor(), [_scaled(critic, unit) for critic in self._critics()]
         shape = {"hidden": common_widths(actor, *critics)}
         if self.family == "sac":
@@ -159,11 +173,19 @@ class _Model:
                 (self._options.get("clip_mean", 2.0) or None) if self._data.get("use_sde") else None
             )
             learnt = self._variables.get("log_ent_coef")
-            temperature = math.exp(learnt.item()) if learnt is not None else float(self._data["ent_coef"])
+            given = str(self._data["ent_coef"])  # a number, `auto`, or `auto_` and where to start
+            first = float(given.removeprefix("auto").lstrip("_") or 1)
+            temperature = first if learnt is None else math.exp(learnt.item())
             settings |= {
                 "temperature": max(1e-12, temperature * unit),
-                "learn_temperature": learnt is not None,
+                "learn_temperature": learnt is not None or given.startswith("auto"),
             }
+            with suppress(KeyError, ValueError):  # it may be `auto`, which is ours too
+                settings["target_entropy"] = float(self._data["target_entropy"]) / self._spaces.continuous
+            if (
+                interval := self._data.get("target_update_interval", 1)
+            ) > 1:  # here they move at every update
+                settings["tau"] = 1 - (1 - self._data["tau"]) ** (1 / interval)
             settings |= {"noise_steps": 16} if self._data.get("use_sde") else {}
         recipe = sac if self.family == "sac" else td3
         config = self._config(recipe, settings | shape)
@@ -241,9 +263,13 @@ class _Model:
         extractor = re.findall(r"\w+", str(self._options.get("features_extractor_class", "NatureCNN")))[-1]
         if extractor not in ("NatureCNN", "FlattenExtractor"):
             raise _cannot(f"The features extractor {extractor}")
-        for name, refused in (("normalize_images", False), ("squash_output", True)):
-            if self._options.get(name) is refused:
-                raise _cannot(f"{name}={refused}")
+        if self._options.get("squash_output"):
+            raise _cannot("squash_output=True")
+        if self._spaces.has_images and self._options.get("normalize_images") is False:
+            raise _cannot("normalize_images=False")
+        has_images = self._spaces.has_images and len(self._spaces.leaves) == 1
+        if has_images and not any(".cnn." in name for name in self._weights.left):
+            raise _cannot("An MlpPolicy on uint8 images or boards", "here they are read by convolutions")
 
 
 def _cannot(what: str, why: str = "") -> InputError:
@@ -274,8 +300,33 @@ def _require_spaces(data: dict[str, Any], spaces: Spaces) -> None:
                 f"The model's {name}s are {kind}{tuple(counts or shape)}, but the env's are {ours}. Check "
                 "--env, --atari and --frame-stack."
             )
+    _require_layout(data["observation_space"], spaces)
+    _require_bounds(data["action_space"], spaces)
     if spaces.masked:
         notice("warning: the env gives action masks, which the run obeys, and which SB3's model did not.")
+
+
+def _require_layout(theirs: dict[str, Any], spaces: Spaces) -> None:
+    """`VecFrameStack` joins frames along their last axis, where a stack here has them one after another."""
+    shapes = theirs.get("shape", theirs.get("_shape")) or (), spaces.observation_space.shape or ()
+    axes, own = ([size for size in shape if size > 1] for shape in shapes)
+    if len(axes) > 1 and axes != own and not spaces.has_images:
+        raise InputError(
+            f"The model's observations have the shape {tuple(shapes[0])}, and the env's {shapes[1]}, so "
+            "their numbers lie in another order. Give --env a function that stacks them as in training."
+        )
+
+
+def _require_bounds(theirs: dict[str, Any], spaces: Spaces) -> None:
+    for side, own in zip(("low", "high"), spaces.limits, strict=True):
+        written = np.array(re.findall(r"-?(?:inf|\d+\.?\d*(?:e[-+]?\d+)?)", str(theirs.get(side, ""))), float)
+        if len(written) == len(own) and not np.allclose(
+            written.clip(-1e18, 1e18), own.clip(-1e18, 1e18), 1e-3, 1e-6
+        ):
+            raise InputError(
+                f"The model's actions have the {side} bound {written}, and the env's {own}. Add the wrapper "
+                'that it was trained with, such as --wrappers "RescaleAction(min_action=-1, max_action=1)".'
+            )
 
 
 def _scaled(network: Network, factor: float) -> Network:

@@ -55,7 +55,8 @@ def read_archive(path: Path) -> Archive:
             raise InputError(
                 f"{path} has no policy.pth. Models from the TensorFlow Stable Baselines do not import."
             )
-        others = _tensors(archive.read(own)) if (own := "pytorch_variables.pth") in names else {}
+        own = next((name for name in ("pytorch_variables.pth", "tensors.pth") if name in names), None)
+        others = _tensors(archive.read(own)) if own else {}
         return Archive(dict(json.loads(archive.read("data"))), _tensors(archive.read("policy.pth")), others)
 
 

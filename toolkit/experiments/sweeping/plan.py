@@ -89,6 +89,8 @@ def sweep(
     evolves = any(newer.get(name) is not None for name in ("population", "evolve", "every"))
     seeds = _checked_seeds(seeds[:1] if evolves and seeds is _THREE_SEEDS else seeds, grid)
     jobs = Setting("jobs", int | None, None, least=1, most=1_024).check(jobs)
+    if search is not None and not search:
+        raise InputError("--search needs the settings to vary, as in --search lr=1e-5:1e-2:log.")
     if grid and search:
         raise InputError("Give --grid or --search, not both. A search takes lists of values too.")
     if evolves and (grid or search):

@@ -9,9 +9,8 @@ import torch
 
 from toolkit.config.base import BaseConfig, asked_ranks
 from toolkit.config.groups import CollectorSettings, WorkerSettings
-from toolkit.errors import notice
+from toolkit.errors import notice, printable
 from toolkit.experiments.sweeping.trial import Trial, launch_here
-from toolkit.experiments.tables import printable
 from toolkit.parallel.processes import usable_cpus
 from toolkit.run.progress import Progress
 from toolkit.run.signals import Signals, Stopped
@@ -22,6 +21,7 @@ class Machines:
 
     def __init__(self, jobs: int | None) -> None:
         self.jobs = jobs
+        self.warned: set[str] = set()
 
     def slots(self, configs: Sequence[BaseConfig], trials: int) -> list[dict[str, Any]]:
         return placements(configs, self.jobs, trials)
@@ -109,6 +109,9 @@ def run_trials(
                 if signals.received is not None:  # the trials had it too, and have not failed
                     raise Stopped
                 trial.poll()
+                for warning in (own for own in trial.new_warnings() if own not in machines.warned):
+                    machines.warned.add(warning)
+                    notice(f"{warning} (First in {trial.path}.)")
                 watch(trial)
                 if is_over:
                     ended.append(running.pop(slot))

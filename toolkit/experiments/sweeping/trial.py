@@ -18,7 +18,7 @@ import cloudpickle
 from toolkit.config.base import BaseConfig, stored_settings, with_older_defaults
 from toolkit.config.fields import flag, settings_of
 from toolkit.config.files import exactly, is_same, read_toml, to_stored
-from toolkit.errors import InputError, exit_status, notice
+from toolkit.errors import TRIAL, InputError, exit_status, notice
 from toolkit.experiments.comparing.runs import handling_of
 from toolkit.parallel import forkserver
 from toolkit.run.folder import RunFolder
@@ -40,7 +40,7 @@ class Trial:
         self.rows: list[Row] = []
         self.score: float | None = None
         self.error, self.is_bad_input = "", False
-        self._read_to = self._identity = 0
+        self._read_to = self._identity = self._log_read_to = 0
         self._kept: dict[str, Any] = {}
         self._require_same_settings()
         self.status = "finished" if self._has_finished() else "waiting"
@@ -57,6 +57,7 @@ class Trial:
         train = self._train
         if self.budget < self.config.frames:
             train = functools.partial(train, each_batch=functools.partial(_stop_at, self.budget))
+        self._log_read_to = self._log.stat().st_size if self._log.exists() else 0
         self.process = launch(cloudpickle.dumps((train, type(self.config), settings)), self._log)
         self.status = "running"
 
@@ -74,6 +75,15 @@ class Trial:
             cause = errors[-1] if errors else ending
             self.status, self.is_bad_input = "failed", code == 2
             self.error = f"{cause.removeprefix('error: ')} (See {self._log}.)"
+
+    def new_warnings(self) -> list[str]:
+        """Those in its log since it was started, or since the last call."""
+        with suppress(OSError), open(self._log, "rb") as file:
+            file.seek(self._log_read_to)
+            whole_lines = file.read().rpartition(b"\n")[0]
+            self._log_read_to += len(whole_lines)
+            return re.findall(r"(?m)^warning: .*", whole_lines.decode(errors="replace"))
+        return []
 
     def stop(self) -> None:
         """Have it save and exit."""
@@ -127,7 +137,7 @@ class Trial:
 
 
 def launch_here(job: bytes, log: Path) -> Any:
-    process = forkserver.CONTEXT.Process(target=_train, args=(job, log, dict(os.environ)))
+    process = forkserver.CONTEXT.Process(target=_train, args=(job, log, dict(os.environ)), name=TRIAL)
     with forkserver.launching():
         process.start()
     return process

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from toolkit.envs import EnvSource
-from toolkit.errors import InputError, notice
+from toolkit.errors import InputError
 from toolkit.spaces.layout import ACHIEVED, DESIRED
+
+_BATCHES_AHEAD = 3  # that a collector may have played before a change to the env
 
 
 class Hindsight:
@@ -21,23 +23,58 @@ class Hindsight:
                 f"--hindsight needs a goal env, and {env.name} is not one. Give it a Dict observation with "
                 "achieved_goal and desired_goal, and a method compute_reward(achieved, desired, info)."
             )
-        self._rules = {name: _Rule(name, rule) for name, rule in env.goal_rules.items()}
-        self._is_checked = False
+        self._env, self._rules = env, {name: _Rule(name, rule) for name, rule in env.goal_rules.items()}
+        self._changes: dict[str, Any] = {}
+        self._unchecked_batches = 0
+        self.at_goal = {"ended": False, "went_on": False}
+        """What episodes have been seen to do on reaching their goal."""
 
-    def check(self, achieved: np.ndarray, desired: np.ndarray, rewards: np.ndarray) -> None:
-        if not self._is_checked and not np.allclose(self.rewards(achieved, desired), rewards, 1e-3, 1e-4):
-            notice(
-                "warning: the env's compute_reward does not give the rewards that its steps pay, so "
-                "--hindsight mixes two kinds. Look for a wrapper that changes them, or a use of info."
+    @property
+    def has_changed(self) -> bool:
+        """Whether the env may no longer pay as it did."""
+        return bool(self._changes)
+
+    def observe(self, achieved: np.ndarray, desired: np.ndarray, paid: np.ndarray, ended: np.ndarray) -> None:
+        """Take in some steps that were played."""
+        if changes := {k: v for k, v in self._env.changes.items() if v is not self._changes.get(k, self)}:
+            self._env.change_trial(changes)
+            self._changes, self._unchecked_batches = self._changes | changes, _BATCHES_AHEAD
+        if self._unchecked_batches:
+            self._unchecked_batches -= 1
+            return
+        rewards = self.rewards(achieved, desired)
+        for row in np.flatnonzero(~np.isclose(rewards, paid, 1e-3, 1e-4)):
+            raise InputError(
+                f"A step paid {paid[row]:g}, but the env's compute_reward gives {rewards[row]:g} for its "
+                "goals and an empty info, so --hindsight would learn other rewards. Move what else it needs "
+                "into achieved_goal, and any wrapper's change into compute_reward."
             )
-        self._is_checked = True
+        if "compute_terminated" not in self._rules:
+            self._learn_ends(achieved, desired, rewards, ended)
 
     def rewards(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         return self._rules["compute_reward"](achieved, desired)
 
-    def ends(self, achieved: np.ndarray, desired: np.ndarray, as_played: np.ndarray) -> np.ndarray:
-        rule = self._rules.get("compute_terminated")
-        return as_played if rule is None else rule(achieved, desired).astype(bool)
+    def ends(self, achieved: np.ndarray, desired: np.ndarray, aimed_at: np.ndarray, ended: np.ndarray) -> Any:
+        """Under the goals `desired`, of steps that were `aimed_at` others and then `ended`."""
+        if rule := self._rules.get("compute_terminated"):
+            return rule(achieved, desired).astype(bool)
+        if self.at_goal["went_on"] or not self.at_goal["ended"]:
+            return ended
+        return self._reaches(achieved, desired) | (ended & ~self._reaches(achieved, aimed_at))
+
+    def _reaches(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        return self.rewards(achieved, desired) == self.rewards(desired, desired)
+
+    def _learn_ends(self, achieved: np.ndarray, desired: np.ndarray, rewards: np.ndarray, ended: Any) -> None:
+        reached = rewards == self.rewards(desired, desired)
+        self.at_goal["ended"] |= bool((reached & ended).any())
+        self.at_goal["went_on"] |= bool((reached & ~ended).any())
+        if (ended & ~reached).any() and len(np.unique(rewards[~reached])) > 2:
+            raise InputError(
+                "The env's episodes terminate, and its rewards do not show whether at the goal. For "
+                "--hindsight, give it compute_terminated(achieved, desired, info)."
+            )
 
 
 class _Rule:

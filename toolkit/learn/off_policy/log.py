@@ -17,6 +17,7 @@ from toolkit.errors import InputError
 Columns = dict[Any, np.ndarray]
 BACK, IS_STEP = "rows_back", "is_step"
 LINK_BYTES = 10
+_LOST = -1  # in place of BACK, for a row that a damaged file held
 
 
 class Log:
@@ -63,7 +64,8 @@ class Log:
         self._ahead[places] = 0
         is_linked = (back > 0) & (numbers - back >= self.oldest)
         self._ahead[(numbers - back)[is_linked] % self.size] = back[is_linked]
-        is_whole = self.lineage(numbers, self._depth + 1)[:, 0] >= self.oldest
+        lineage = self.lineage(numbers, self._depth + 1)
+        is_whole = (lineage[:, 0] >= self.oldest) & (self.read(BACK, lineage) != _LOST).all(1)
         gained = places[self.columns[IS_STEP][places] & is_whole]
         self.usable[gained] = True
         self.steps += len(gained)
@@ -81,9 +83,12 @@ class Log:
         return lost
 
     def skip_to(self, number: int) -> None:
-        """Go on from there, without the rows so far."""
-        self.forget_before(number)
-        self.written = number
+        """Go on from there. The rows between are lost, and so is any step that needs one."""
+        if not self.columns:
+            self.oldest = self.written = number
+        elif count := number - self.written:
+            blank = {key: np.zeros((count, *own.shape[1:]), own.dtype) for key, own in self.columns.items()}
+            self.append(blank | {BACK: np.full(count, _LOST, np.int32)})
 
     def _allocate(self, like: np.ndarray) -> np.ndarray:
         shape = (self.size, *like.shape[1:])

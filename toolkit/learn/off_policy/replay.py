@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
-import psutil
 import torch
 from tensordict import TensorDict
 
@@ -24,6 +23,7 @@ from toolkit.learn.off_policy.priorities import Priorities
 from toolkit.learn.off_policy.steps import REWARD, TERMINATED, TRUNCATED, Steps, after
 from toolkit.models import TensorDictAgent
 from toolkit.parallel import Ranks
+from toolkit.parallel.memory import usable_memory
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.spaces.layout import ACHIEVED, DESIRED
 
@@ -94,7 +94,8 @@ class Replay:
         if not (count := len(steps["env"])):
             return
         if self._hindsight:
-            self._hindsight.check(steps[after(ACHIEVED)], steps[DESIRED], steps[REWARD].ravel())
+            outcomes = steps[REWARD].ravel(), steps[TERMINATED].ravel()
+            self._hindsight.observe(steps[after(ACHIEVED)], steps[DESIRED], *outcomes)
         self._append(self._steps.rows(steps))
         if self._collected >= self._config.warm_up:
             self._owed += self._config.replay_ratio * count / self._ranks.size
@@ -155,26 +156,28 @@ class Replay:
 
     def load_state_dict(self, state: Mapping[str, Any], fetch: Callable[[str], Any] = lambda _: None) -> None:
         """Into a new memory. `fetch` gives the rows of a page that a run has shelved, or None."""
-        log, is_whole = self._log, True
+        log, lost = self._log, 0
         log.skip_to(state["oldest"])
         for first, end, page in state["pages"]:
             if (rows := fetch(page) if isinstance(page, str) else page) is None:
+                lost += end - log.written
                 log.skip_to(end)
-                is_whole = False
                 continue
             log.append({key: column.numpy()[log.written - first :] for key, column in rows.items()})
             self._shelved |= {end: (first, page)} if isinstance(page, str) else {}
         self._collected, self._draws, self._owed = state["collected"], state["draws"], state["owed"]
         self._steps.last = dict(state["last"])
+        if self._hindsight:
+            self._hindsight.at_goal |= state.get("at_goal", {})
         if self._priorities:
             places = np.arange(log.oldest, log.written) % log.size
             kept = state["priorities"].numpy()[len(state["priorities"]) - len(places) :]
             self._priorities.set(places, kept * log.usable[places])
             self._priorities.highest = state["highest"]
-        if not is_whole and self._ranks.rank == 0:
+        if lost and self._ranks.rank == 0:
             notice(
-                "warning: files in the run's replay folder are missing or damaged, so the replay memory goes "
-                f"on with its last {self.frames:,} frames."
+                f"warning: files in the run's replay folder, with {lost:,} rows, are missing or damaged. The "
+                f"replay memory goes on with its other {self.frames:,} frames."
             )
 
     def _for_the_loss(self, tensors: dict[Any, torch.Tensor], count: int) -> TensorDict:
@@ -213,13 +216,14 @@ class Replay:
         changed = np.flatnonzero(generator.random(len(goals)) < self._config.hindsight)
         if len(changed):
             future, lengths = self._log.trail(trail[0, changed], _FARTHEST_GOAL)
-            goals[changed] = self._log.read(
-                ACHIEVED, future[generator.integers(lengths), range(len(changed))]
-            )
-            for age, numbers in enumerate(trail[:, changed]):
-                both = self._log.read(ACHIEVED, numbers), goals[changed]
-                rewards[age, changed] = hindsight.rewards(*both)
-                ends[age, changed] = hindsight.ends(*both, ends[age, changed])
+            picked = future[generator.integers(lengths), range(len(changed))]
+            aimed_at = goals.copy()
+            goals[changed] = self._log.read(ACHIEVED, picked)
+            rows = np.arange(len(goals)) if hindsight.has_changed else changed
+            for age, numbers in enumerate(trail[:, rows]):
+                both = self._log.read(ACHIEVED, numbers), goals[rows]
+                rewards[age, rows] = hindsight.rewards(*both)
+                ends[age, rows] = hindsight.ends(*both, aimed_at[rows], ends[age, rows])
         return changed
 
     def _take_errors(self, priorities: Priorities, samples: TensorDict) -> None:
@@ -234,6 +238,7 @@ class Replay:
         oldest, written = log.oldest, log.written
         state = {"collected": self._collected, "draws": self._draws, "owed": self._owed}
         more: dict[str, Any] = {"last": dict(self._steps.last)}
+        more |= {"at_goal": dict(self._hindsight.at_goal)} if self._hindsight else {}
         if priorities:
             values = priorities.values[np.arange(oldest, written) % log.size]
             more |= {"priorities": torch.from_numpy(values), "highest": priorities.highest}
@@ -262,7 +267,7 @@ class Replay:
 def _require_room(frames: int, needed: int, folder: str | None, ranks: int) -> None:
     needed *= int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     try:
-        there = shutil.disk_usage(folder).free if folder else psutil.virtual_memory().total
+        there = shutil.disk_usage(folder).free if folder else usable_memory()
     except OSError as error:
         raise InputError(f"--replay-dir {folder}: {error.strerror}. Name a folder that exists.") from None
     if needed > there:

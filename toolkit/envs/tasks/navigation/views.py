@@ -62,9 +62,8 @@ def _read(path: Path, cell: float | None) -> tuple[Grid, list[Picture]]:
     if not (is_finite := np.isfinite(poses).all(1)).all():
         raise InputError(f"{name_of(is_finite.argmin())}: the pose is NaN or infinite. Correct it.")
     points, turns = poses[:, :2], _turns(poses[:, 2], name_of)
-    files = [
-        _file(path.parent, name, name_of(row)) for row, name in enumerate(table.text(table.find("file")))
-    ]
+    names, listed = table.text(table.find("file")), functools.cache(_by_folded_name)
+    files = [_file(path.parent, name, name_of(row), listed) for row, name in enumerate(names)]
     grid = snap(points, cell or spacing(*(points[turns == turn] for turn in range(4))), name_of)
     cells, places = np.unique(grid.cells, axis=0, return_inverse=True)
     row_of: dict[int | Path, int] = {}
@@ -99,13 +98,17 @@ def _turns(degrees: np.ndarray, name_of: Callable[[int], str]) -> np.ndarray:
     return turns.astype(int) % 4
 
 
-def _file(folder: Path, name: str, row: str) -> Path:
+def _by_folded_name(folder: Path) -> dict[str, Path]:
+    return {own.name.casefold(): own for own in folder.glob("*")}
+
+
+def _file(folder: Path, name: str, row: str, listed: Callable[[Path], dict[str, Path]]) -> Path:
     """A table written on Windows has backslashes, and may differ from the files in letter case."""
     if (folder / name).is_file():
         return folder / name
     file = folder
     for part in PurePosixPath(name.replace("\\", "/")).parts or [""]:
-        known = {own.name.casefold(): own for own in file.glob("*")}
+        known = listed(file)
         if part.casefold() not in known:
             hint = suggest(part, (own.name for own in known.values()))
             raise InputError(

@@ -1,0 +1,17 @@
+"""How much memory this process may have."""
+
+import resource
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def usable_memory() -> int:
+    """In bytes: the least of the machine's, a container's limit, and what `ulimit -v` leaves."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError, ValueError):  # the file says "max" where there is no limit
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        limits.append(max(0, addresses - psutil.Process().memory_info().vms))
+    return min(limits)
