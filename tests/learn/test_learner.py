@@ -137,7 +137,7 @@ class Counting(torch.nn.Module):
 
 class Clock(torch.nn.Module):
     def forward(self, values):
-        return values * (time.time_ns() % 1009)
+        return values * (0.5 + time.time_ns() % 1009 / 1009)  # a larger factor would saturate the tanh
 
 
 @pytest.mark.parametrize(

@@ -295,7 +295,8 @@ def test_a_setting_changes_what_is_learnt(train, recipe, name):
     value, others = (LEARNING | OWN.get(recipe, {}))[name]
     if recipe == "a3c" and name in ("stop_at", "normalize", "normalize_rewards", "normalize_images"):
         # These act only when the workers pause, which they do when the first part of a resumed run ends.
-        return check_at_a_pause(train, name, value, others if name == "normalize_images" else {})
+        needed = {"normalize_images": others, "stop_at": {"max_episode_steps": 1}}
+        return check_at_a_pause(train, name, value, needed.get(name, {}))
     assert trained_weights(train(recipe, others | {name: value})) != trained_weights(train(recipe, others))
 
 
