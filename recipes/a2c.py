@@ -13,8 +13,8 @@ from torchrl.objectives.value import GAE
 
 from toolkit import InputError
 from toolkit.collect import CollectorConfig, CollectorName, episode_collector, make_collector
-from toolkit.config import Env, setting
-from toolkit.learn import Learner, add_values, explained_variance, returns_to_go, standardize
+from toolkit.config import CriticSettings, Env, setting
+from toolkit.learn import Learner, add_values, explained_variance, gae_despite_lag, returns_to_go, standardize
 from toolkit.models import ActorCritic
 from toolkit.parallel import Ranks
 from toolkit.run import EachBatch, Result, Run, main
@@ -25,7 +25,7 @@ def whole_episodes(config: "Config", run: Run) -> str | bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(CollectorConfig):
+class Config(CollectorConfig, CriticSettings):
     recipe = "a2c"
 
     env: Env = "toolkit/Series-v0"
@@ -39,22 +39,34 @@ class Config(CollectorConfig):
     ranks: int | None = setting(
         None, "Learner processes. By default one a GPU.", least=1, most=1024, changeable=True
     )
-    returns: Literal["gae", "monte-carlo"] = setting("gae", "monte-carlo plays whole episodes, inline.")
+    returns: Literal["gae", "monte-carlo"] = setting("gae", "monte-carlo plays whole episodes.")
     gae_lambda: float = setting(
         0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1, ignored=whole_episodes
     )
+    lag_correction: bool = setting(
+        True,
+        "Learn from a batch that older weights played as if the present ones had.",
+        before=False,
+        ignored=lambda config, run: (
+            whole_episodes(config, run) or (not config.acts_ahead and "no collector acts ahead")
+        ),
+    )
     standardize_returns: bool = setting(False, "Give each batch's Monte-Carlo returns mean 0, variance 1.")
     value_loss: Literal["l2", "smooth-l1"] = setting("l2", "The critic's loss.")
-    value_weight: float = setting(0.5, "Weight of the critic's loss.", above=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.returns == "monte-carlo" and self.collector != "inline":
-            raise InputError("--returns monte-carlo plays whole episodes, which needs --collector inline.")
         if self.standardize_returns and self.returns != "monte-carlo":
             raise InputError(
                 "--standardize-returns needs --returns monte-carlo: GAE bootstraps in raw units."
             )
+
+
+def add_gae(batch: TensorDict, gae: GAE, config: Config) -> TensorDict:
+    if not (config.lag_correction and config.acts_ahead):
+        return gae(batch)
+    batch = gae_despite_lag(batch, config.gamma, config.gae_lambda)
+    return batch.set("advantage", batch["advantage"] * batch["importance"])
 
 
 def add_monte_carlo(batch: TensorDict, config: Config, ranks: Ranks) -> TensorDict:
@@ -82,12 +94,10 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
     with Run(config, train, each_batch) as run:
         model = run.make_model()
         if config.returns == "gae":
-            advantage = GAE(
-                gamma=config.gamma, lmbda=config.gae_lambda, value_network=None, device=run.device
-            )
+            gae = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None, device=run.device)
             # A batch is used once and whole, so its advantages are part of the update.
             learner = make_learner(
-                model, config, run.ranks, prepare=lambda batch: advantage(add_values(model, batch))
+                model, config, run.ranks, prepare=lambda batch: add_gae(add_values(model, batch), gae, config)
             )
             collector = make_collector(run.env, model, config, run.ranks)
         else:
@@ -96,7 +106,7 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
         run.track(model=model, learner=learner)
 
         for batch in run.batches(collector):
-            lr = learner.schedule(run.progress)
+            lr = learner.schedule(run.progress, critic_only=run.epochs < config.burn_in)
             if config.returns == "monte-carlo":
                 batch = add_monte_carlo(add_values(model, batch), config, run.ranks)
                 run.log(explained_variance=explained_variance(batch))

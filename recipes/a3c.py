@@ -11,15 +11,16 @@ from torchrl.objectives import A2CLoss
 from torchrl.objectives.value import GAE
 
 from toolkit.collect import WorkerConfig
-from toolkit.config import Env, Optimizer, setting
+from toolkit.config import CriticSettings, Env, Optimizer, setting
 from toolkit.learn import Learner, add_values, explained_variance
 from toolkit.models import ActorCritic
 from toolkit.run import EachBatch, Hogwild, HogwildWorker, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(WorkerConfig):
+class Config(WorkerConfig, CriticSettings):
     recipe = "a3c"
+    without = dict.fromkeys(("ranks", "collector"), "each of its --workers both collects and learns")
 
     env: Env = "toolkit/Navigation-v0"
     envs: int = setting(16, "Envs in all, dealt out to the workers.", least=1, most=1_000_000)
@@ -31,7 +32,6 @@ class Config(WorkerConfig):
     entropy: float = 0.01
     log_every: int = 5_000
     gae_lambda: float = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
-    value_weight: float = setting(0.5, "Weight of the critic's squared error.", above=0)
     reduction: Literal["mean", "sum"] = setting("mean", "How the loss is joined over a rollout.")
     entropy_scales: tuple[float, ...] = setting(
         (), "--entropy is multiplied by these, spread evenly over the run and joined by lines.", least=0
@@ -65,7 +65,8 @@ def work(worker: HogwildWorker, config: Config) -> None:
     learner, loss = make_learner(worker.model, config)
     scales = config.entropy_scales or (1,)
     for batch in worker.batches(learner):  # each is played with a fresh copy of the shared weights
-        lr = learner.schedule(worker.progress)
+        is_burning_in = worker.frames < config.burn_in * config.envs * config.steps
+        lr = learner.schedule(worker.progress, critic_only=is_burning_in)
         scale = np.interp(worker.progress, np.linspace(0, 1, len(scales)), scales)
         loss.entropy_coeff.fill_(config.entropy * scale)
         batch = advantage(add_values(worker.model, batch))

@@ -12,20 +12,21 @@ from torchrl.objectives import LossModule
 
 from toolkit import InputError
 from toolkit.collect import Decisions
-from toolkit.config import Activation, RunConfig, setting
+from toolkit.config import Activation, RankSettings, RunConfig, setting
 from toolkit.learn import Learner
 from toolkit.models import ActorCritic
 from toolkit.run import EachBatch, Result, Run, main
 
 
-def no_rewards(*_: object) -> str:
-    return "cloning reads no rewards"
-
-
 @dataclass(frozen=True, kw_only=True)
-class Config(RunConfig):
+class Config(RunConfig, RankSettings):
     recipe = "bc"
     critic = False
+    without = {
+        **dict.fromkeys(("gamma", "normalize_rewards", "reward_clip", "reward_scale"), "it reads no rewards"),
+        **dict.fromkeys(("collector", "info_keys"), "its frames come from --data"),
+        "burn_in": "it has no critic",
+    }
 
     data: str | None = setting(None, "An .npz of observations and actions, or a Minari id.", changeable=True)
     validation: float = setting(0.1, "The share of rows, from the end, that is held out.", least=0, most=0.9)
@@ -36,19 +37,23 @@ class Config(RunConfig):
     lr_schedule: Literal["constant", "linear"] = "linear"
     stop_on: Literal["recent", "running", "eval"] = "eval"
     eval_every: int = 100_000
+    normalize_rewards: bool = False
     # With these, the network is one that sac can take over too.
     activation: tuple[Activation, ...] = ("relu",)
     squash_mean: bool = True
     log_std: float = -1.0
-    gamma: float = setting(0.99, "No effect.", least=0, most=1, ignored=no_rewards)
-    normalize_rewards: bool = setting(False, "No effect.", ignored=no_rewards)
-    reward_clip: float | None = setting(None, "No effect.", above=0, ignored=no_rewards)
-    reward_scale: float = setting(1.0, "No effect.", above=0, ignored=no_rewards)
+    sequence: int = setting(
+        16,
+        "Steps that a recurrent core trains on at once, after as many that only fill its memory.",
+        least=1,
+        ignored=lambda config, run: config.core == "mlp" and "--core is mlp",
+    )
+    lends_network: bool = setting(
+        True, "A run that starts from this one takes its network settings.", role="incidental"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.core != "mlp":
-            raise InputError("bc trains on single steps, so leave out --core. --frame-stack gives it a past.")
         if self.stop_on != "eval":
             raise InputError("bc plays no training episodes, so --stop-on must be eval.")
 
@@ -60,29 +65,40 @@ class CloningLoss(LossModule):
 
     def forward(self, batch: TensorDict) -> TensorDict:
         policy = self.actor.get_dist(batch)
-        entropy, likelihood = policy.entropy().mean(), policy.log_prob(batch["action"]).mean()
+        likelihoods = policy.log_prob(batch["action"])
+        weights = batch.get(("collector", "mask"), torch.ones_like(likelihoods)).float()
+        entropy, likelihood = ((x * weights).sum() / weights.sum() for x in (policy.entropy(), likelihoods))
         return TensorDict(loss_policy=-likelihood, loss_entropy=-self.entropy * entropy, entropy=entropy)
+
+
+def with_empty_memory(model: ActorCritic, rows: TensorDict) -> TensorDict:
+    if not model.is_recurrent:
+        return rows
+    return rows.set("core_state", torch.zeros(*rows.shape, model.state_size, device=model.device))
 
 
 @torch.no_grad()
 def validate(model: ActorCritic, rows: TensorDict) -> dict[str, float]:
     """The loss on held-out rows, the share of choices that are right, and the continuous actions' error."""
-    choices, totals = len(model.spaces.choices), torch.zeros(3, device=model.device)
-    for part in rows.split(4_096):
-        part = part.to(model.device)
+    choices, totals = len(model.spaces.choices), torch.zeros(4, device=model.device)
+    for part in rows.split(max(1, 4_096 * len(rows) // rows.numel())):
+        part = with_empty_memory(model, part.to(model.device).copy())
         errors = (model.greedy(part)[0] - part["action"]).abs().float()
-        right, distance = (errors[:, :choices] == 0).sum(), errors[:, choices:].sum()
-        totals += torch.stack([-model.actor.get_dist(part).log_prob(part["action"]).sum(), right, distance])
+        loss = -model.actor.get_dist(part).log_prob(part["action"])
+        figures = [
+            loss,
+            (errors[..., :choices] == 0).sum(-1),
+            errors[..., choices:].sum(-1),
+            torch.ones_like(loss),
+        ]
+        totals += (torch.stack(figures) * part.get(("collector", "mask"), 1)).flatten(1).sum(1)
+    *sums, steps = totals.tolist()
     counts = {
         "validation_loss": 1,
         "validation_accuracy": choices,
         "validation_error": model.spaces.continuous,
     }
-    return {
-        name: total / n / len(rows)
-        for (name, n), total in zip(counts.items(), totals.tolist(), strict=True)
-        if n
-    }
+    return {name: total / n / steps for (name, n), total in zip(counts.items(), sums, strict=True) if n}
 
 
 def train(config: Config, each_batch: EachBatch | None = None) -> Result:
@@ -90,24 +106,24 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
         raise InputError(
             "Name the decisions to clone with --data. `toolkit eval RUN --record FILE` makes some."
         )
-    with Run(config, each_batch=each_batch) as run:
+    with Run(config, train, each_batch) as run:
         model = run.make_model()
         if config.squash_mean and not abs(torch.tensor(list(map(list, model.spaces.limits)))).lt(1e8).all():
             raise InputError("The env's actions have no bounds for tanh to reach. Add --no-squash-mean.")
         if model.log_std is not None:
             model.log_std.requires_grad_(False)  # it would shrink until what starts from it cannot explore
-        data = Decisions(
-            config.data, model.spaces, config.envs * config.steps, config.validation, config.seed
-        )
+        size, sequence = config.envs * config.steps, config.sequence if model.is_recurrent else None
+        data = Decisions(config.data, model.spaces, size, config.validation, config.seed, run.ranks, sequence)
         loss = CloningLoss(model, config.entropy)
-        learner = Learner(model, loss, config, updates=config.frames // config.minibatch)
+        updates = config.frames // (config.minibatch * run.ranks.size)
+        learner = Learner(model, loss, config, updates=updates, ranks=run.ranks)
         run.track(model=model, learner=learner)
 
         for batch in run.batches(data):
             run.log(lr=learner.schedule(run.progress))
-            run.log(learner.step(batch, config.minibatch))
+            run.log(learner.step(with_empty_memory(model, batch), config.minibatch))
             if len(data.validation):  # an even sample, if there are many
-                run.log(validate(model, data.validation[:: 1 + len(data.validation) // 20_000]))
+                run.log(validate(model, data.validation[:: 1 + data.validation.numel() // 20_000]))
     return run.result
 
 

@@ -4,35 +4,31 @@ python recipes/dqn.py --env CartPole-v1
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from tensordict import TensorDict
 from tensordict.nn import TensorDictSequential
 from torch import Tensor, nn
-from torch.optim import Adam
 from torchrl.modules import QValueModule
 from torchrl.objectives import DQNLoss, SoftUpdate
 
+from toolkit import InputError
 from toolkit.collect import make_collector
-from toolkit.config import setting
-from toolkit.learn import OffPolicyConfig, Replay, Update
+from toolkit.config import QLearningConfig, setting
+from toolkit.learn import Replay, Update, add_features, make_optimizer
 from toolkit.models import EpsilonGreedy, Spaces, TensorDictAgent, perceptron
 from toolkit.run import EachBatch, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(OffPolicyConfig):
+class Config(QLearningConfig):
     recipe = "dqn"
+    without = {"eval_sample": "the policy is deterministic", "burn_in": "its critic is its policy"}
 
     replay_size: int = 100_000
     replay_ratio: float = 32.0
     minibatch: int = 64
-    eval_sample: bool = setting(
-        False, "No effect.", changeable=True, ignored=lambda *_: "the policy is deterministic"
-    )
-    ranks: int = setting(1, "Learner processes, one for each GPU.", least=1, most=1024, changeable=True)
-    hidden: tuple[int, ...] = setting((256, 256), "Widths of the hidden layers.", least=1, most=65_536)
-    layer_norm: bool = setting(False, "Normalise the hidden layers.")
+    max_grad_norm: float = 10.0
     double: bool = setting(True, "The target network values the action that the trained one picks.")
     duelling: bool = setting(True, "Learn a state's value apart from its actions' advantages.")
     target_every: int = setting(500, "Frames between updates of the target network.", least=1)
@@ -41,11 +37,14 @@ class Config(OffPolicyConfig):
     epsilon_frames: int = setting(
         50_000, "Frames over which that chance falls from 1, unless --init-from.", least=1
     )
-    lr_end: float | None = setting(None, "Let the learning rate fall to this at --frames.", least=0)
     value_loss: Literal["l2", "smooth-l1"] = setting(
         "l2", "smooth-l1 plays down rare large rewards and penalties.", before="smooth-l1"
     )
-    max_grad_norm: float = setting(10.0, "Clip the gradient to this norm; 0 does not clip.", least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.critic_keys:
+            raise InputError("dqn acts with its critic, which must see all. Leave out --critic-keys.")
 
 
 class Duelling(nn.Module):
@@ -55,11 +54,11 @@ class Duelling(nn.Module):
 
 
 def make_policy(
-    spaces: Spaces, hidden: tuple[int, ...], layer_norm: bool, duelling: bool
+    spaces: Spaces, hidden: tuple[int, ...], layer_norm: bool, duelling: bool, **layers: Any
 ) -> TensorDictSequential:
-    outputs, last = spaces.options + duelling, [Duelling()] * duelling
+    outputs, last = (spaces.options + 1, [Duelling()]) if duelling else (spaces.options, [])
     return TensorDictSequential(
-        perceptron(spaces, hidden, outputs, ["action_value"], *last, layer_norm=layer_norm),
+        perceptron(spaces, hidden, outputs, ["action_value"], *last, layer_norm=layer_norm, **layers),
         QValueModule(
             "categorical",
             action_mask_key="action_mask" if spaces.masked else None,
@@ -78,17 +77,15 @@ def make_loss(agent: TensorDictAgent, config: Config) -> DQNLoss:
 def train(config: Config, each_batch: EachBatch | None = None) -> Result:
     with Run(config, train, each_batch) as run:
         shape = {"hidden": config.hidden, "layer_norm": config.layer_norm, "duelling": config.duelling}
-        agent = run.make_agent(make_policy, **shape)
+        agent = run.make_agent(make_policy, **shape, activation=config.activation)
         loss = make_loss(agent, config)
         loss.make_value_estimator(gamma=config.gamma, device=run.device)
         targets = SoftUpdate(loss, tau=config.tau)
-        optimizer = Adam(agent.parameters(), config.lr)
+        optimizer = make_optimizer(agent.parameters(), config)
 
         def step(batch: TensorDict) -> dict[str, Tensor]:
-            loss_qvalue = loss(batch)["loss"]
+            loss_qvalue = loss(add_features(agent, batch, config.n_step))["loss"]
             update.backward(loss_qvalue)
-            if config.max_grad_norm:
-                nn.utils.clip_grad_norm_(agent.parameters(), config.max_grad_norm, foreach=False)
             optimizer.step()
             batch["td_error"] = batch["td_error"].sqrt()  # the loss gives its square
             return {"loss_qvalue": loss_qvalue}
@@ -106,13 +103,13 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
             frames = run.frames + batch.numel() * run.ranks.size
             if frames // config.target_every > run.frames // config.target_every:
                 targets.step()
-            if config.lr_end is not None:
-                optimizer.param_groups[0]["lr"] = config.lr + (config.lr_end - config.lr) * run.progress
+            run.log(lr=optimizer.schedule(run.progress))
             for samples in replay.samples(config.minibatch):
                 run.log(update(samples, config.minibatch))
             fallen = min(1, frames / config.epsilon_frames)
             random.epsilon.fill_(first_epsilon - (first_epsilon - config.epsilon) * fallen)
-            run.log(replay_frames=replay.frames, epsilon=random.epsilon, q_value=batch["state_value"].mean())
+            q_value = agent.unscale_value(batch["state_value"].mean())
+            run.log(replay_frames=replay.frames, epsilon=random.epsilon, q_value=q_value)
             collector.update_weights()
     return run.result
 

@@ -6,12 +6,13 @@ python recipes/mappo.py --env mpe2.simple_tag_v3:parallel_env
 from dataclasses import dataclass
 from typing import Literal
 
+from tensordict import TensorDict
 from torchrl.objectives import IPPOLoss, MAPPOLoss
 from torchrl.objectives.value import GAE
 
 from toolkit import InputError
 from toolkit.collect import CollectorName, TeamConfig, make_collector
-from toolkit.config import Env, setting
+from toolkit.config import CriticSettings, Env, RankSettings, setting
 from toolkit.learn import (
     Learner,
     add_values,
@@ -22,11 +23,12 @@ from toolkit.learn import (
     standardize,
 )
 from toolkit.models import ActorCritic
+from toolkit.parallel import Ranks
 from toolkit.run import EachBatch, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(TeamConfig):
+class Config(TeamConfig, CriticSettings, RankSettings):
     recipe = "mappo"
 
     env: Env = "mpe2.simple_spread_v3:parallel_env"
@@ -39,8 +41,19 @@ class Config(TeamConfig):
     minibatch: int = setting(512, "Steps of single agents in one update.", least=1)
     epochs: int = setting(8, "Passes over each batch.", least=1, most=100_000)
     clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0, most=0.99)
+    clip_schedule: Literal["constant", "linear"] = setting("constant", "linear falls to 0 at --frames.")
     gae_lambda: float = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
-    value_weight: float = setting(0.5, "Weight of the critic's squared error.", above=0)
+    lag_correction: bool = setting(
+        True,
+        "Learn from a batch that older weights played as if the present ones had.",
+        ignored=lambda config, run: not config.acts_ahead and "the collector does not act ahead",
+    )
+    target_kl: float | None = setting(
+        None,
+        "Leave a batch after an epoch whose KL passes this.",
+        above=0,
+        ignored=lambda config, run: config.epochs == 1 and "there is one epoch",
+    )
     sequence: int = setting(
         16,
         "Steps that gradients flow back through in a recurrent core.",
@@ -54,7 +67,7 @@ class Config(TeamConfig):
             raise InputError(f"--sequence {self.sequence} must divide --steps {self.steps}.")
 
 
-def make_learner(policy: ActorCritic, config: Config) -> Learner:
+def make_learner(policy: ActorCritic, config: Config, ranks: Ranks) -> tuple[Learner, MAPPOLoss | IPPOLoss]:
     loss = (MAPPOLoss if config.critic == "central" else IPPOLoss)(
         policy.actor,
         policy.critic,
@@ -66,36 +79,49 @@ def make_learner(policy: ActorCritic, config: Config) -> Learner:
         log_explained_variance=False,
         functional=False,
     )
-    return Learner(policy, loss, config, updates=config.frames * config.epochs // config.minibatch)
+    updates = config.frames * config.epochs // (config.minibatch * ranks.size)
+    return Learner(policy, loss, config, updates=updates, ranks=ranks), loss
+
+
+def with_advantages(policy: ActorCritic, batch: TensorDict, config: Config, ranks: Ranks) -> TensorDict:
+    batch = add_values(policy, batch)
+    if config.lag_correction and config.acts_ahead:
+        batch = gae_despite_lag(batch, config.gamma, config.gae_lambda)
+    else:
+        batch = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None)(batch)
+    batch["advantage"] = standardize(batch["advantage"], ranks, batch["collector", "mask"])
+    batch["advantage"] *= batch.get("importance", 1)
+    return batch
 
 
 def train(config: Config, each_batch: EachBatch | None = None) -> Result:
-    with Run(config, each_batch=each_batch) as run:
+    with Run(config, train, each_batch) as run:
         team = run.make_team()
-        advantage = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None)
-        learners = {name: make_learner(policy, config) for name, policy in team.policies.items()}
-        collector = make_collector(run.env, team, config)
-        run.track(model=team, **{f"learner_{name}": learner for name, learner in learners.items()})
+        learners = {name: make_learner(policy, config, run.ranks) for name, policy in team.policies.items()}
+        collector = make_collector(run.env, team, config, run.ranks)
+        run.track(model=team, **{f"learner_{name}": learner for name, (learner, _) in learners.items()})
 
         for joint in run.batches(collector):
-            for name, batch in team.split(joint).items():  # a row for each of a policy's agents in each env
-                learner, batch = learners[name], add_values(team.policies[name], batch)
-                if config.acts_ahead:
-                    batch = gae_despite_lag(batch, config.gamma, config.gae_lambda)
-                else:
-                    batch = advantage(batch)
-                batch["advantage"] = standardize(batch["advantage"], where=batch["collector", "mask"])
-                batch["advantage"] *= batch.get("importance", 1)
+            clip = config.clip * (1 - run.progress if config.clip_schedule == "linear" else 1)
+            # Each policy's batch has a row for each of its agents in each env.
+            for name, batch in team.split(joint, run.ranks).items():
+                learner, loss = learners[name]
+                loss.clip_epsilon.fill_(clip)
+                run.log(lr=learner.schedule(run.progress, critic_only=run.epochs < config.burn_in), clip=clip)
+                batch = with_advantages(team.policies[name], batch, config, run.ranks)
                 samples = learner.samples(batch, config.sequence)
                 buffer = batch_buffer(len(samples), run.device)
                 buffer.extend(samples)
 
-                run.log(lr=learner.schedule(run.progress))
-                metrics = learner.step(passes(buffer, config.epochs, config.minibatch), config.minibatch)
+                epochs = passes(buffer, config.epochs, config.minibatch)
+                for shuffled in [epochs] if config.target_kl is None else epochs:
+                    metrics = learner.step(shuffled, config.minibatch)
+                    if config.target_kl is not None and metrics["kl"] > config.target_kl:
+                        break
                 metrics["explained_variance"] = explained_variance(batch)
-                run.log(
-                    metrics | {f"{key}_{name}": value for key, value in metrics.items() if len(learners) > 1}
-                )
+                run.log(metrics)
+                if len(learners) > 1:
+                    run.log({f"{key}_{name}": value for key, value in metrics.items()})
             collector.update_weights()
     return run.result
 

@@ -11,7 +11,7 @@ from torchrl.objectives.value import GAE
 
 from toolkit import InputError
 from toolkit.collect import CollectorConfig, make_collector
-from toolkit.config import setting
+from toolkit.config import CriticSettings, RankSettings, setting
 from toolkit.learn import (
     Learner,
     add_values,
@@ -25,11 +25,10 @@ from toolkit.run import EachBatch, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(CollectorConfig):
+class Config(CollectorConfig, CriticSettings, RankSettings):
     recipe = "ppo"
 
     steps: int = 256
-    ranks: int = setting(1, "Learner processes, one for each GPU.", least=1, most=1024, changeable=True)
     minibatch: int = setting(64, "Frames in one update.", least=1)
     epochs: int = setting(10, "Passes over each batch.", least=1, most=100_000)
     clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0, most=0.99)
@@ -41,14 +40,12 @@ class Config(CollectorConfig):
         before=False,
         ignored=lambda config, run: not config.acts_ahead and "the collector does not act ahead",
     )
-    value_weight: float = setting(0.5, "Weight of the critic's squared error.", above=0)
     target_kl: float | None = setting(
         None,
         "Leave a batch after an epoch whose KL passes this.",
         above=0,
         ignored=lambda config, run: config.epochs == 1 and "there is one epoch",
     )
-    burn_in: int = setting(0, "Batches at the start that train only the critic.", least=0)
     sequence: int = setting(
         16,
         "Steps that gradients flow back through in a recurrent core.",

@@ -10,8 +10,8 @@ import torch
 from tensordict import TensorDict
 from torchrl.objectives import A2CLoss
 
-from toolkit.collect import episode_collector
-from toolkit.config import Activation, Env, RunConfig, setting
+from toolkit.collect import CollectorConfig, CollectorName, episode_collector
+from toolkit.config import Activation, Env, setting
 from toolkit.learn import Learner, returns_to_go
 from toolkit.models import ActorCritic
 from toolkit.parallel import Ranks
@@ -19,15 +19,16 @@ from toolkit.run import EachBatch, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(RunConfig):
+class Config(CollectorConfig):
     recipe = "reinforce"
     critic = False
+    without = {"steps": "batches are whole episodes", "burn_in": "it has no critic"}
 
     env: Env = "CartPole-v0"
     frames: int = 2_000_000
     ranks: int = setting(4, "Learner processes.", least=1, most=1024, changeable=True)
     envs: int = setting(10, "Episodes that each rank plays for one update.", least=1, most=1_000_000)
-    steps: int = setting(128, "Has no effect here.", least=1, ignored=lambda *_: "batches are whole episodes")
+    collector: CollectorName = "inline"
     stop_at: float | None = setting(
         None, "Stop when the return reaches this. By default the env's threshold.", changeable=True
     )

@@ -13,14 +13,13 @@ from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequ
 from torch import Tensor
 from torch.distributions import Categorical
 from torch.nn import Hardtanh
-from torch.optim import Adam
 from torchrl.modules import ProbabilisticActor, TanhNormal
 from torchrl.objectives import DiscreteSACLoss, SACLoss, SoftUpdate, TQCLoss
 
 from toolkit import InputError
 from toolkit.collect import make_collector
-from toolkit.config import Env, setting
-from toolkit.learn import OffPolicyConfig, Replay, Update
+from toolkit.config import Env, QLearningConfig, setting
+from toolkit.learn import Replay, Update, add_features, make_optimizer
 from toolkit.models import LastingNoise, Spaces, TensorDictAgent, perceptron
 from toolkit.run import EachBatch, Result, Run, main
 
@@ -30,13 +29,10 @@ def for_box(config: Any, run: Run) -> str | bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(OffPolicyConfig):
+class Config(QLearningConfig):
     recipe = "sac"
 
     env: Env = "Pendulum-v1"
-    ranks: int = setting(1, "Learner processes, one for each GPU.", least=1, most=1024, changeable=True)
-    hidden: tuple[int, ...] = setting((256, 256), "Widths of the hidden layers.", least=1, most=65_536)
-    layer_norm: bool = setting(False, "Normalise the critics' hidden layers.")
     tau: float = setting(0.005, "How fast the target critics follow.", above=0, most=1)
     temperature: float = setting(1.0, "First weight of the entropy bonus.", above=0)
     learn_temperature: bool = setting(True, "Move the temperature until the entropy is as asked.")
@@ -72,25 +68,28 @@ def masked(logits: Tensor, mask: Tensor) -> Tensor:
 
 
 def make_policy(
-    spaces: Spaces, hidden: tuple[int, ...], mean_clip: float | None = None
+    spaces: Spaces, hidden: tuple[int, ...], mean_clip: float | None = None, **layers: Any
 ) -> ProbabilisticActor:
     if spaces.choices:
-        layers = [perceptron(spaces, hidden, spaces.options, ["logits"])]
-        layers += [TensorDictModule(masked, ["logits", "action_mask"], ["logits"])] * spaces.masked
-        return ProbabilisticActor(TensorDictSequential(*layers), ["logits"], distribution_class=Categorical)
+        body = perceptron(spaces, hidden, spaces.options, ["logits"], **layers)
+        masking = [TensorDictModule(masked, ["logits", "action_mask"], ["logits"])] if spaces.masked else []
+        return ProbabilisticActor(
+            TensorDictSequential(body, *masking), ["logits"], distribution_class=Categorical
+        )
     bounds, keys = spaces.bounds, ["loc", "scale"]
-    body = perceptron(spaces, hidden, 2 * spaces.continuous, keys, NormalParamExtractor("exp"))
+    body = perceptron(spaces, hidden, 2 * spaces.continuous, keys, NormalParamExtractor("exp"), **layers)
     if mean_clip:
         body = TensorDictSequential(body, TensorDictModule(Hardtanh(-mean_clip, mean_clip), ["loc"], ["loc"]))
     return ProbabilisticActor(body, keys, distribution_class=TanhNormal, distribution_kwargs=bounds)
 
 
 def make_loss(agent: TensorDictAgent, config: Config) -> SACLoss | DiscreteSACLoss:
-    spaces, is_box = agent.spaces, bool(agent.spaces.continuous)
+    spaces, is_box = agent.critic_spaces, bool(agent.spaces.continuous)
     outputs, key = (config.quantiles, "state_action_value") if is_box else (spaces.options, "action_value")
-    critics = [  # given one critic, a loss would copy it and draw all its weights anew
-        perceptron(spaces, config.hidden, outputs, [key], with_action=is_box, layer_norm=config.layer_norm)
-        for _ in range(2)
+    layers: dict[str, Any] = {"activation": config.activation, "layer_norm": config.layer_norm}
+    # Given one critic, a loss would copy it and draw all its weights anew.
+    critics = [
+        perceptron(spaces, config.hidden, outputs, [key], with_action=is_box, **layers) for _ in range(2)
     ]
     networks = (agent.policy, [critic.to(agent.device) for critic in critics])
     options = {"alpha_init": config.temperature, "fixed_alpha": not config.learn_temperature}
@@ -109,18 +108,21 @@ def make_loss(agent: TensorDictAgent, config: Config) -> SACLoss | DiscreteSACLo
 
 def train(config: Config, each_batch: EachBatch | None = None) -> Result:
     with Run(config, train, each_batch) as run:
-        agent = run.make_agent(make_policy, hidden=config.hidden, mean_clip=config.mean_clip)
+        agent = run.make_agent(
+            make_policy, hidden=config.hidden, mean_clip=config.mean_clip, activation=config.activation
+        )
         loss = make_loss(agent, config)
         loss.make_value_estimator(gamma=config.gamma, device=run.device)
         targets = SoftUpdate(loss, tau=config.tau)
-        optimizer = Adam(loss.parameters(), config.lr)
+        optimizer = make_optimizer([*loss.parameters(), *agent.front.parameters()], config)
         trains_actor = torch.ones((), device=run.device)
 
         def step(batch: TensorDict) -> TensorDict:
             if "action_mask" in batch:  # fewer legal actions allow less entropy
                 loss.target_entropy.copy_(config.entropy_share * batch["action_mask"].sum(-1).log().mean())
-            terms = loss(batch)  # each term's gradient reaches only its own network
-            update.backward(terms["loss_qvalue"] + trains_actor * (terms["loss_actor"] + terms["loss_alpha"]))
+            terms = loss(add_features(agent, batch, config.n_step))
+            update.backward(terms["loss_qvalue"])  # this alone trains an encoder or a core
+            update.backward(trains_actor * (terms["loss_actor"] + terms["loss_alpha"]), sparing=agent.front)
             optimizer.step()
             targets.step()
             return terms
@@ -134,10 +136,11 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
 
         for batch in run.batches(collector, to_device=False):
             replay.extend(batch)
+            lr = optimizer.schedule(run.progress)
             trains_actor.fill_(run.frames >= config.warm_up + config.burn_in * batch.numel() * run.ranks.size)
             for samples in replay.samples(config.minibatch):
                 run.log(update(samples, config.minibatch))
-            run.log(replay_frames=replay.frames)
+            run.log(lr=lr, replay_frames=replay.frames)
             collector.update_weights()
     return run.result
 

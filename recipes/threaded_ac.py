@@ -10,14 +10,14 @@ from tensordict import TensorDict
 from torchrl.objectives import A2CLoss
 from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
-from toolkit.collect import replay_collector
-from toolkit.config import Env, RunConfig, setting
+from toolkit.collect import CollectorConfig, CollectorName, replay_collector
+from toolkit.config import CriticSettings, Env, RankSettings, setting
 from toolkit.learn import Learner, ReplayMemory, add_values, explained_variance
 from toolkit.run import EachBatch, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(RunConfig):
+class Config(CollectorConfig, CriticSettings, RankSettings):
     recipe = "threaded_ac"
 
     env: Env = "toolkit/Catch-v0"
@@ -26,13 +26,12 @@ class Config(RunConfig):
     lr: float = 1e-3
     entropy: float = 0.01
     log_every: int = 2_000
-    collector: Literal["thread", "inline"] = setting(
-        "thread", "inline does the same work in one thread, for debugging.", changeable=True
+    collector: Literal["thread", CollectorName] = setting(  # type: ignore[assignment]
+        "thread", "thread, or any collector of the other recipes; inline is for debugging.", changeable=True
     )
     replay_size: int = setting(20_000, "Frames that the replay memory holds.", least=1)
     replay_ratio: float = setting(2.0, "Frames trained on for each frame collected.", above=0, most=1_000_000)
     minibatch: int = setting(256, "Frames in one update, drawn as runs of --steps.", least=1)
-    value_weight: float = setting(0.5, "Weight of the critic's squared error.", above=0)
 
 
 def add_vtrace(batch: TensorDict, gamma: float) -> TensorDict:
@@ -52,7 +51,7 @@ def add_vtrace(batch: TensorDict, gamma: float) -> TensorDict:
 
 
 def train(config: Config, each_batch: EachBatch | None = None) -> Result:
-    with Run(config, each_batch=each_batch) as run:
+    with Run(config, train, each_batch) as run:
         model = run.make_model()
         loss = A2CLoss(
             model.actor,
@@ -64,17 +63,21 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
         )
         rows = max(1, config.minibatch // config.steps)
         updates_per_batch = config.replay_ratio * config.envs / rows
-        updates = int(updates_per_batch * config.frames / (config.envs * config.steps))
-        learner = Learner(model, loss, config, updates=updates)
+        updates = int(updates_per_batch * config.frames / (config.envs * config.steps * run.ranks.size))
+        learner = Learner(model, loss, config, updates=updates, ranks=run.ranks)
         replay = ReplayMemory(model, config.replay_size, config.steps)
-        collector = replay_collector(run.env, model, config, replay.extend, config.collector == "thread")
+        threaded = config.collector == "thread"
+        collector = replay_collector(run.env, model, config, replay.extend, threaded, run.ranks)
         run.track(model=model, learner=learner, replay=replay)
 
         # The collector plays the next batch meanwhile, and then waits, which holds the replay ratio.
         for _ in run.batches(collector):
-            run.log(lr=learner.schedule(run.progress), replay_frames=replay.frames)
+            lr = learner.schedule(run.progress, critic_only=run.epochs < config.burn_in)
+            run.log(lr=lr, replay_frames=replay.frames)
             for _ in range(int(updates_per_batch * run.epochs), int(updates_per_batch * (run.epochs + 1))):
-                sample = add_vtrace(add_values(model, replay.sample(rows).to(run.device)), config.gamma)
+                # Ranks draw alike, so each takes its own share of one sample.
+                sample = replay.sample(rows * run.ranks.size).chunk(run.ranks.size)[run.ranks.rank]
+                sample = add_vtrace(add_values(model, sample.to(run.device)), config.gamma)
                 ratio = (sample["current_log_prob"] - sample["action_log_prob"]).exp()
                 run.log(learner.step(sample), explained_variance=explained_variance(sample))
                 run.log(importance_weight=ratio.clamp(max=1).mean())

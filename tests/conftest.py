@@ -50,13 +50,13 @@ def own_cache(tmp_path_factory):
 def no_curves():
     """Drawing takes longer than most of the runs here. A test that needs it asks for `curves`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("toolkit.run.keeper.draw_curves", lambda *_: None)
+        patch.setattr("toolkit.run.writer.draw_curves", lambda *_: None)
         yield
 
 
 @pytest.fixture
 def curves(monkeypatch):
-    monkeypatch.setattr("toolkit.run.keeper.draw_curves", draw_curves)
+    monkeypatch.setattr("toolkit.run.writer.draw_curves", draw_curves)
 
 
 @pytest.fixture

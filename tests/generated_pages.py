@@ -86,7 +86,7 @@ def api_blocks():
     yield API.strip()
     modules = [importlib.import_module(f"toolkit{package}") for package in PACKAGES]
     sections = {f"`{m.__name__}`": [f"{m.__name__}.{name}" for name in m.__all__] for m in modules}
-    for title, paths in (sections | {"What the experiment functions return": RETURNED[:3]}).items():
+    for title, paths in (sections | {"What the experiment functions return": RETURNED}).items():
         yield f"## {title}"
         for path in paths:
             name, thing = path.rpartition(".")[2], find(path)

@@ -73,6 +73,10 @@ def last_checkpoint(folder):
     return torch.load(max((folder / "checkpoints").glob("*.pt")), weights_only=True)
 
 
+def without_statistics(weights):
+    return {name: tensor for name, tensor in weights.items() if "moments" not in name}
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 

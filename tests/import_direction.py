@@ -13,9 +13,10 @@ LAYERS = [
     ["run"],
     ["collect", "learn"],
     ["envs", "models"],
-    ["graphs", "parallel"],
+    ["graphs", "parallel", "store"],
     ["config", "spaces"],
-    ["errors", "_moved"],
+    ["files", "memory"],
+    ["errors"],
 ]
 HEIGHT = {name: -row for row, names in enumerate(LAYERS) for name in names}
 

@@ -10,7 +10,7 @@ from tests.import_direction import violations
         ("toolkit/envs/a.py", "from toolkit.run import Run", False),
         ("toolkit/envs/a.py", "import toolkit.models", False),
         ("recipes/a.py", "from toolkit.recipes import ppo", False),
-        ("recipes/a.py", "from toolkit.run.folder import RunFolder", False),
+        ("recipes/a.py", "from toolkit.store.folder import RunFolder", False),
     ],
 )
 def test_the_check_tells_directions_apart(tmp_path, file, line, allowed):

@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from toolkit import _moved  # noqa: F401
 from toolkit.errors import InputError
 
 if TYPE_CHECKING:

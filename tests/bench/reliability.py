@@ -30,8 +30,8 @@ from tests.bench.measure import print_row, run_parts
 from tests.tiny_envs import Counter
 from toolkit.cli import main
 from toolkit.parallel import forkserver
-from toolkit.run.checkpoint import read_checkpoint
-from toolkit.run.folder import RunFolder
+from toolkit.store.checkpoint import read_checkpoint
+from toolkit.store.folder import RunFolder
 
 KILLS = 100
 SOAKED = [

@@ -19,7 +19,7 @@ from tests.bench.workloads import (
     WIDE_SAC,
     Workload,
 )
-from toolkit.config.files import presets_of
+from toolkit.config.presets import presets_of
 from toolkit.graphs import has_bfloat16
 
 SB3 = ("sb3", [{"threads": 1}, {"threads": 2}, {"vector": "subproc"}])

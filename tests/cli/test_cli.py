@@ -74,7 +74,7 @@ def test_a_copied_recipe_runs_and_is_not_resumed_by_the_original(cli, tmp_path, 
     runpy.run_path("my_ppo.py", run_name="__main__")
     assert summary(tmp_path / "a")["status"] == "finished"
     assert rows(tmp_path / "a")[0]["lr"] == 1e-3  # the original's preset
-    assert "script of your own" in cli("resume a")[2]
+    assert "my_ppo.py', is code that would be imported" in cli("resume a")[2]
 
 
 @pytest.mark.parametrize(

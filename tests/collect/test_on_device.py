@@ -9,6 +9,7 @@ from torchrl.envs.utils import check_env_specs
 import toolkit
 from tests.helpers import collect, make_model, rows, small_config
 from toolkit.envs import EnvSource
+from toolkit.envs.tensor_batch import make_on_device
 from toolkit.recipes import ppo
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -73,7 +74,7 @@ def test_actions_are_drawn_with_the_policys_probabilities():
 @pytest.mark.parametrize("device", DEVICES)
 def test_navigation_on_the_device_follows_gymnasiums_step_for_step(device):
     source = EnvSource(NAVIGATION, max_episode_steps=40)
-    batched, plain = source.make_on_device(1, torch.device(device)).env, source.make()
+    batched, plain = make_on_device(source, 1, torch.device(device)).env, source.make()
     check_env_specs(batched)
     now, generator, endings = batched.reset(), np.random.default_rng(0), set()
 

@@ -12,8 +12,8 @@ from toolkit import InputError
 from toolkit.cli.recipes import recipe_sources
 from toolkit.config import Env, setting
 from toolkit.config.base import stored_settings
-from toolkit.config.files import presets_of
 from toolkit.config.flags import parse_flags
+from toolkit.config.presets import presets_of
 from toolkit.recipes.ppo import Config
 
 

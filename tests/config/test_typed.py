@@ -92,9 +92,7 @@ def test_a_grid_with_a_decimal_comma_is_refused(text):
     "targets",
     [
         ["room_01:3,4", "room_02:5"],
-        ["room_01:3,", "4", "room_02:5"],
-        ["room_01:3", "4,room_02:5"],
-        ["ROOM_01.h5: 3;4; room_02:5,"],
+        ["ROOM_01.h5: 3, 4", "room_02:5,"],
     ],
 )
 def test_targets_in_each_spelling(targets):
@@ -124,7 +122,7 @@ def test_a_config_file_in_another_case_and_one_that_is_not_toml(tmp_path):
         ("train ppo --core lstm --core-size 60000", "--core-size"),
         ("train ppo --envs 1e9", "--envs must be at most"),
         ("train ppo --ranks 1e6", "--ranks must be at most"),
-        ("train ppo --envs 10000 --steps 1 --workers 10000 --ranks 1000", "processes need about"),
+        ("train ppo --envs 10000 --steps 1 --workers 10000 --ranks 1000", "processes would need about"),
         ("train ppo --frame-stack 1e9", "--frame-stack must be at most"),
         ("train ppo --eval-episodes 1e12", "--eval-episodes must be at most"),
         ("train ppo --frames 100.000", "whole number"),
@@ -172,3 +170,9 @@ def test_compare_names_what_it_cannot_read_and_draws_any_name(cli, tmp_path, cur
         False,
     )
     assert r"caf\udce9" in (tmp_path / "comparison/runs.csv").read_text()
+
+
+@pytest.mark.parametrize("targets", [["room_01:3,", "4"], ["room_01:3;4"], ["room_01:3,room_02:5"]])
+def test_targets_outside_the_grammar_are_refused_with_it(targets):
+    with pytest.raises(InputError, match="like room:26,37, with spaces only between"):
+        EnvSource("toolkit/Navigation-v0", {"targets": targets})

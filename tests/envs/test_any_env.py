@@ -18,8 +18,8 @@ from toolkit.envs import EnvSource
 from toolkit.models import ActorCritic, Policy
 from toolkit.models.architecture import Architecture
 from toolkit.recipes import ppo
-from toolkit.run.checkpoint import load_tensors
 from toolkit.spaces import Spaces
+from toolkit.store.checkpoint import load_tensors
 
 shapes = st.sampled_from([(), (1,), (3,), (2, 2)])
 array_shapes = st.sampled_from([(1,), (3,), (2, 2)])

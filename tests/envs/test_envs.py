@@ -11,7 +11,8 @@ from torchrl.envs import check_env_specs
 from tests.helpers import collect, make_model, small_config
 from tests.tiny_envs import Counter, Faulty
 from toolkit import InputError
-from toolkit.collect.rollout import Assignment, Rollout
+from toolkit.collect.assignment import Assignment
+from toolkit.collect.rollout import Rollout
 from toolkit.envs import BatchedEnv, EnvSource
 from toolkit.parallel import Ranks
 from toolkit.parallel.seeds import Stream, derive_seed

@@ -78,7 +78,7 @@ def test_a_file_that_disagrees_is_not_kept(tmp_path, monkeypatch):
     write = exporting._write_program
 
     def write_without_the_normaliser(program, *arguments):
-        program.state_dict["agent.network.encoder.moments.scale"] = torch.ones(3)
+        program.state_dict["agent.normalizer.moments.observation.scale"] = torch.ones(3)
         return write(program, *arguments)
 
     monkeypatch.setattr(exporting, "_write_program", write_without_the_normaliser)

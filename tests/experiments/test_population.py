@@ -16,7 +16,7 @@ import toolkit
 from tests.experiments.conftest import QUICK, RECIPES
 from tests.helpers import contents, is_gone, last_checkpoint, random_decisions, rows, summary, wait_until
 from tests.tiny_teams import Relay
-from toolkit.config.files import read_toml
+from toolkit.config.toml import read_toml
 from toolkit.experiments.sweeping.genes import genes_of, named
 from toolkit.recipes import ppo, sac
 
@@ -131,7 +131,7 @@ def test_members_that_fail_are_replaced(tmp_path):
 
 def test_changes_keep_to_each_settings_range_and_type():
     config, generator = ppo.Config(preset="none", epochs=1), np.random.default_rng(0)
-    genes = genes_of(named(["Gamma, gae-lambda", "clip", "=", "0.1:0.9", "epochs"]), config)
+    genes = genes_of(named(["Gamma", "gae-lambda", "clip=0.1:0.9", "epochs"]), config)
     values = {name: gene.first(generator) for name, gene in genes.items()}
     assert 0.97 <= values["gamma"] <= 0.9967
     for _ in range(300):
@@ -148,6 +148,7 @@ def test_changes_keep_to_each_settings_range_and_type():
         ("--population 4 --evolve hidden --every 32", "no setting hidden that can change in mid-run"),
         ("--population 4 --evolve entopy --every 32", "Did you mean entropy"),
         ("--population 4 --evolve lr=0:1:log --every 32", "LOW above 0"),
+        ("--population 4 --evolve lr, entropy --every 32", "spaces only between entries"),
         ("--population 4 --evolve lr=0,001:0,01 --every 32", "decimal"),
         ("--population 4 --evolve gamma=0.5:2 --every 32", "--gamma must be at most 1"),
         ("--population 4 --evolve target_kl --every 32", "--target-kl is not set"),

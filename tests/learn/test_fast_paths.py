@@ -7,10 +7,11 @@ from tensordict import TensorDict
 from tests.helpers import collect, make_model, small_config
 from tests.learn.test_learner import prepare, scheduled_updates
 from tests.tiny_envs import Match, Recall
-from toolkit.config.cache import keep_newest
+from toolkit.files import keep_newest
 from toolkit.graphs.gpu import upload
-from toolkit.learn import add_values, advantages, batch_buffer, flat_optimizer, objective, passes
-from toolkit.learn.flat_optimizer import FlatOptimizer
+from toolkit.learn import add_values, advantages, batch_buffer, passes, precision
+from toolkit.learn import optimizer as flat_optimizer
+from toolkit.learn.optimizer import FlatOptimizer
 from toolkit.models import cores
 from toolkit.recipes import ppo
 
@@ -55,7 +56,7 @@ def test_each_pass_has_every_frame_and_is_shuffled_when_order_matters(minibatch,
 def test_auto_precision_rounds_only_the_nature_cnn_on_fit_hardware(
     monkeypatch, side, has_hardware, is_rounded
 ):
-    monkeypatch.setattr(objective, "has_bfloat16", lambda: has_hardware)
+    monkeypatch.setattr(precision, "has_bfloat16", lambda: has_hardware)
     pong = {"env": "ALE/Pong-v5", "atari": True, "frame_size": side, "envs": 1, "steps": 4, "minibatch": 4}
     exact, chosen = (
         learner.gradient(batch)[0]
@@ -92,7 +93,7 @@ def test_an_epoch_never_waits_for_the_card(monkeypatch):
     _, _, learner, batch = prepare("cuda", cuda_graphs=True)
     learner.step(batch, 8)
     # The one read, after the epoch.
-    monkeypatch.setattr(learner._stepping, "_metrics", lambda outcomes: outcomes[-1][1][0])
+    monkeypatch.setattr(learner._runner, "metrics", lambda outcomes: outcomes[-1][1][0])
     monkeypatch.setattr("toolkit.graphs.graph.Graph.is_due", lambda graph: False)  # a check waits too
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -7,7 +7,8 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 from tests.helpers import collect, small_config
-from toolkit.learn import Learner, Update, add_values
+from toolkit.learn import Learner, add_values
+from toolkit.learn.step_runner import StepRunner
 
 TORCH_OPTIMIZERS = {
     "adam": lambda weights: torch.optim.Adam(weights, eps=1e-5),
@@ -175,12 +176,12 @@ def test_auto_compiles_only_long_runs(updates, tries, monkeypatch, capsys):
 @pytest.mark.parametrize("optimizer", TORCH_OPTIMIZERS)
 def test_no_tensor_is_left_on_the_cpu(env, optimizer, monkeypatch):
     """The meta device, like CUDA, refuses to mix with CPU tensors. It has no values, so none are read."""
-    monkeypatch.setattr(Update, "_metrics", lambda self, outcomes: outcomes[-1][1][0])
+    monkeypatch.setattr(StepRunner, "metrics", lambda self, outcomes: outcomes[-1][1][0])
     with torch.fx.experimental._config.patch(meta_nonzero_assume_all_nonzero=True):
         _, loss, learner, batch = prepare(device="meta", env=env, optimizer=optimizer)
     learner.schedule(0.5, critic_only=True)
     assert learner.step(batch, 16).is_meta
     assert all(
         tensor.is_meta
-        for tensor in [*learner._optimizer.tensors.values(), *loss.buffers(), *batch.values(True, True)]
+        for tensor in [*learner.optimizer.tensors.values(), *loss.buffers(), *batch.values(True, True)]
     )

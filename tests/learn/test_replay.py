@@ -17,8 +17,8 @@ from toolkit import InputError
 from toolkit.collect import make_collector
 from toolkit.envs import EnvSource
 from toolkit.learn import Replay
-from toolkit.learn.off_policy import replay as replay_module
-from toolkit.learn.off_policy.priorities import Priorities
+from toolkit.learn.replay import memory as replay_module
+from toolkit.learn.replay.priorities import Priorities
 from toolkit.models import TensorDictAgent
 from toolkit.recipes import dqn
 
@@ -243,8 +243,8 @@ def test_on_disk_it_gives_the_same_and_leaves_no_file(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"replay_size": 10**12}, r"needs about .* GiB, and this machine has .*--replay-dir"),
-        ({"replay_size": 10**15, "replay_dir": "."}, r"needs about .* GiB free"),
+        ({"replay_size": 10**12}, r"need about .* GiB, and this machine has .*--replay-dir"),
+        ({"replay_size": 10**15, "replay_dir": "."}, r"need about .* GiB free"),
         ({"replay_dir": "nowhere"}, "Name a folder that exists"),
         ({"replay_size": 11}, "at least 12"),
     ],

@@ -5,7 +5,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from toolkit.graphs.gpu import GpuOptions
 from toolkit.models import ActorCritic
-from toolkit.models.acting import Acting
+from toolkit.models.actor import Actor
 from toolkit.models.architecture import Architecture
 from toolkit.spaces import Spaces
 
@@ -26,7 +26,7 @@ def observations(rows):
 @pytest.mark.parametrize("normalize", [False, True])
 def test_acting_in_numpy_equals_torch_as_the_weights_change_and_move(normalize):
     model = ActorCritic(SPACES, Architecture(activation=("tanh", "relu"), normalize=normalize))
-    acting, inputs = Acting(model, 5), observations(5)
+    acting, inputs = Actor(model, 5), observations(5)
     assert acting._in_numpy
     for moves in (False, False, True):
         for parameter in model.parameters() if moves else ():
@@ -43,7 +43,7 @@ def test_acting_in_numpy_equals_torch_as_the_weights_change_and_move(normalize):
 @pytest.mark.parametrize("core", ["mlp", "lstm"])
 def test_graphed_inference_equals_eager_for_any_number_of_rows(core):
     model = ActorCritic(SPACES, Architecture(core=core)).cuda()
-    eager, graphed = Acting(model, 6), Acting(model, 6, GpuOptions(pin_memory=True, cuda_graphs=True))
+    eager, graphed = Actor(model, 6), Actor(model, 6, GpuOptions(pin_memory=True, cuda_graphs=True))
     for rows in (6, 6, 2, 1):
         model.network.actor[-1].bias.data += 0.1
         eager.state, graphed.state = eager.state[:rows], graphed.state[:rows]

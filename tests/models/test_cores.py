@@ -8,7 +8,7 @@ from tests.helpers import collect, small_config
 from tests.tiny_envs import Counter
 from toolkit.learn import add_values
 from toolkit.models import Policy
-from toolkit.models.cores import Core
+from toolkit.models.networks.cores import Core
 
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])

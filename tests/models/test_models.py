@@ -11,7 +11,7 @@ from toolkit import InputError
 from toolkit.models import ActorCritic, Policy
 from toolkit.models.architecture import Architecture
 from toolkit.models.distribution import ActionDistribution
-from toolkit.models.normalizer import RunningMoments
+from toolkit.models.moments import RunningMoments
 from toolkit.spaces import Spaces
 
 
@@ -75,20 +75,20 @@ def test_a_policy_obeys_a_mask_and_checks_its_input():
 
 def test_normalised_images_have_each_pixels_own_mean_and_spread():
     spaces = Spaces(Box(0, 255, (2, 3, 4), np.uint8), Discrete(2))
-    model = ActorCritic(spaces, Architecture(normalize=False, normalize_images=True))
+    model = ActorCritic(spaces, Architecture(normalize_rewards=False, normalize_images=True))
     images = torch.randint(100, 220, (5, 20, 2, 3, 4), dtype=torch.uint8)
     played, given = torch.arange(20).expand(5, 20) < 15, images.clone()
     model.observe(TensorDict({"observation": images, ("collector", "mask"): played}, [5, 20]))
     [stack], seen = model.network.encoder.convolutions, []
     stack.layers.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    stack(images[played])
+    model({"observation": images[played]})
     pixels = images[played].float()
     torch.testing.assert_close(
         seen[0], (pixels - pixels.mean(0)) / pixels.std(0, correction=0), atol=1e-3, rtol=0
     )
     assert images.equal(given)
-    stack.moments.scale.fill_(1e4)  # as for a pixel that has never changed
-    stack(images[0, :1])
+    model.normalizer.of("observation").scale.fill_(1e4)  # as for a pixel that has never changed
+    model({"observation": images[0, :1]})
     torch.testing.assert_close(seen[1], 32 * (pixels[:1] - pixels.mean(0)) / 255, atol=1e-3, rtol=0)
 
 

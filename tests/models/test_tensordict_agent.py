@@ -78,7 +78,7 @@ def batches(make_policy, count=2, **settings):
 def test_traced_acting_equals_the_policy_itself_as_its_weights_change(name):
     actions, make_policy, is_traced = POLICIES[name]
     _, fast, collector = batches(make_policy, env=lambda: Counter(actions=actions), compile="auto")
-    assert collector._rollout._player.actor._acting._sample._compiled.is_traced == is_traced
+    assert collector._worker._rollout._player.actor._graph.is_traced == is_traced
     _, plain, _ = batches(make_policy, env=lambda: Counter(actions=actions), compile="off")
     torch.testing.assert_close(fast.to_dict(), plain.to_dict())
     assert len(fast["action"].flatten(0, 1).unique(dim=0)) > 2
@@ -171,7 +171,7 @@ def test_a_stock_actor_and_critic_learn_with_a_learner(tmp_path):
             {},
             "observations are .'observation'",
         ),
-        ({}, lambda spaces, kind: None, {"kind": nn.ReLU}, "argument kind is a type"),
+        ({}, lambda spaces, kind: None, {"kind": nn.ReLU}, "arguments.kind holds a type"),
         ({"action_space": Discrete(3)}, lambda spaces: modules.Actor(nn.Linear(1, 1)), {}, "is continuous"),
         (
             {"action_space": Discrete(4), "masked": True},

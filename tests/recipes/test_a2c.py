@@ -12,7 +12,7 @@ from tests.parallel.on_ranks import on_ranks
 from tests.tiny_envs import Counter, Match, Recall
 from toolkit.collect import episode_collector, make_collector
 from toolkit.learn import add_values
-from toolkit.models.normalizer import RunningMoments
+from toolkit.models.moments import RunningMoments
 from toolkit.parallel import Ranks
 from toolkit.recipes import a2c, ppo, reinforce, threaded_ac
 
@@ -89,7 +89,7 @@ def test_ranks_hold_one_normaliser():
 def test_ppo_resumes_with_other_ranks_and_counts_each_frame_once(tmp_path):
     for ranks, frames in ((2, 128), (1, 160), (2, 224)):
         ppo.train(small_config(env=Counter, ranks=ranks, frames=frames, out=tmp_path, resume=True))
-        assert last_checkpoint(tmp_path)["model_state_dict"]["network.encoder.moments.count"] == frames
+        assert last_checkpoint(tmp_path)["model_state_dict"]["normalizer.moments.observation.count"] == frames
     assert [row["frames"] for row in rows(tmp_path)] == [64, 128, 160, 224]
 
 

@@ -7,7 +7,7 @@ import toolkit
 from tests.helpers import last_checkpoint, make_model, rows, summary, wait_until
 from tests.tiny_envs import Counter, Faulty, Match, Recall
 from toolkit.errors import WorkerFailed
-from toolkit.learn.flat_optimizer import FlatOptimizer
+from toolkit.learn.optimizer import FlatOptimizer
 from toolkit.recipes import a3c
 from toolkit.run import Hogwild
 
@@ -38,7 +38,7 @@ def test_frames_are_counted_exactly_across_a_resume(tmp_path):
         a3c.train(config(env=Counter, env_kwargs={"length": 1}, frames=frames, out=tmp_path, resume=True))
         checkpoint, last = last_checkpoint(tmp_path), rows(tmp_path)[-1]
         assert frames <= checkpoint["frames"] < frames + 32
-        seen = checkpoint["model_state_dict"]["network.encoder.moments.count"]
+        seen = checkpoint["model_state_dict"]["normalizer.moments.observation.count"]
         assert checkpoint["frames"] == last["episodes"] == 16 * checkpoint["epochs"] == seen
     assert last["lr"] < 0.2 * 7e-4
 
@@ -55,12 +55,12 @@ def test_workers_go_on_while_the_snapshot_stands_still(shared):
         updates = workers.collect().batches
         first_workers_updates = int(workers._counts[0, 1])
         workers.update_weights()
-        snapshot = learner._optimizer.tensors["weights"].clone()
+        snapshot = learner.optimizer.tensors["weights"].clone()
         steps = learner.state_dict()["state"][0]["step"]
         assert first_workers_updates < steps <= updates if shared else steps == first_workers_updates
         wait_until(lambda: workers._counts[:, 1].sum() > updates + 5)
         assert not torch.equal(workers._shared["weights"], snapshot)
-        assert torch.equal(learner._optimizer.tensors["weights"], snapshot)
+        assert torch.equal(learner.optimizer.tensors["weights"], snapshot)
     finally:
         workers.close()
 
@@ -70,7 +70,8 @@ def test_the_papers_rmsprop_and_reward_clipping_by_hand():
     optimizer = FlatOptimizer(
         [weight], [], config(optimizer="rmsprop-tf", optimizer_eps=0.1, lr=1, max_grad_norm=0)
     )
-    optimizer.rule.apply(optimizer.tensors, torch.tensor([2.0]))
+    weight.grad = torch.tensor([2.0])
+    optimizer.step()
     assert weight.item() == pytest.approx(-2 / (0.99 + 0.01 * 4 + 0.1) ** 0.5)
     model = make_model(config(env=Counter, reward_clip=1, normalize=False))[1]
     assert model.scale_rewards(torch.tensor([10, -0.5])).tolist() == [1, -0.5]

@@ -96,13 +96,13 @@ def test_an_absent_agent_adds_nothing_to_a_normaliser(env):
     team, batch, _ = played(env=env, gamma=0)
     team.observe(batch)
     policy, seen = team.policies["runner"], np.array([1000, 1001, 1010, 1011, 1012, 1013, 1022, 1023])
-    moments = policy.network.encoder.moments
+    moments = policy.normalizer.of("observation")
     assert [moments.count, moments.mean, moments.variance] == pytest.approx([32, seen.mean(), seen.var()])
-    assert policy.return_moments.mean.item() == pytest.approx(2)
+    assert policy.normalizer.return_moments.mean.item() == pytest.approx(2)
     shown = team.split(batch)["runner"]["observation/team/state"][0]
     if env is RelayWithState:
         assert shown[:4, 0].tolist() == [0, 1, 2, 3]
-        assert policy.network.critic_encoder.moments.count == 32
+        assert policy.normalizer.of("observation/team/state").count == 32
     else:
         standard = (np.array([1000, 1010]) - seen.mean()) / seen.std()
         assert shown[0].tolist() == pytest.approx([*standard, 0, 1, 1, 0], abs=1e-4)
@@ -112,8 +112,8 @@ def test_an_absent_agent_adds_nothing_to_a_normaliser(env):
 def test_nothing_of_an_absent_agent_reaches_the_weights_or_the_metrics(settings, tmp_path, monkeypatch):
     clean, split = train(tmp_path / "clean", **settings).path, Team.split
 
-    def spoiled(team, batch):
-        parts = split(team, batch)
+    def spoiled(team, batch, ranks):
+        parts = split(team, batch, ranks)
         for part in parts.values():
             for key in ("observation", "action_log_prob", ("next", "reward"), ("next", "observation")):
                 part[key][~part["collector", "mask"]] = 7
@@ -139,7 +139,7 @@ def test_a_policy_whose_agent_never_came_is_left_as_it_was(tmp_path):
     saved = last_checkpoint(tmp_path)
     steps = [saved["tracked"][f"learner_runner_{index}"]["state"][0]["step"] for index in range(3)]
     assert steps == [64, 64, 0]
-    assert saved["model_state_dict"]["members.2.model.network.encoder.moments.variance"] == 1
+    assert saved["model_state_dict"]["members.2.model.normalizer.moments.observation.variance"] == 1
     assert result.evaluation["return_mean"] == 1.5
 
 

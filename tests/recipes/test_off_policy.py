@@ -11,9 +11,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 import toolkit
 from tests.helpers import last_checkpoint, rows, start_training, summary
 from tests.tiny_envs import Counter, Everything, Forbidden, Line, Match
-from toolkit.learn.off_policy import replay
+from toolkit.learn.replay import memory
 from toolkit.recipes import dqn, sac, td3
-from toolkit.run.pages import Pages
+from toolkit.store.pages import Pages
 
 slow = pytest.mark.slow
 SMALL = {"preset": "none", "hidden": (16,), "envs": 2, "steps": 8, "minibatch": 32, "replay_ratio": 16}
@@ -261,7 +261,7 @@ def test_bfloat16_stays_near_float32(tmp_path):
 
 @pytest.fixture
 def small_pages(monkeypatch):
-    monkeypatch.setattr(replay, "_PAGE_BYTES", 1500)
+    monkeypatch.setattr(memory, "_PAGE_BYTES", 1500)
 
 
 @pytest.mark.parametrize(("recipe", "settings"), VARIANTS, ids=named)

@@ -69,4 +69,4 @@ def test_a_copy_that_kept_a_recipes_name_is_not_resumed_by_the_original(cli, mon
     shutil.copy(sac.__file__, "mine.py")
     monkeypatch.setattr(sys, "argv", ["mine.py", "--frames", "16", "--eval-episodes", "1", "--out", "run"])
     runpy.run_path("mine.py", run_name="__main__")
-    assert "script of your own" in cli("resume run")[2]
+    assert "mine.py', is code that would be imported" in cli("resume run")[2]

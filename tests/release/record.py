@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from tests.helpers import last_checkpoint
-from tests.release import cases, surface
+from tests.release import cases
 from toolkit.cli import main
 
 
@@ -29,13 +29,8 @@ def record(folder, scratch):
             weights[f"resumed {name}"] = last_checkpoint(scratch / name)["model_state_dict"]
     weights |= {name: cases.train(case, scratch / f"new-{name}") for name, case in cases.REPEATABLE.items()}
     torch.save({"arithmetic": cases.arithmetic(), "weights": weights}, folder / "weights.pt")
-    commands = [*surface.COMMANDS, *(f"train {recipe}" for recipe in surface.RECIPES)]
-    flags = {command: surface.flags(*command.split()) for command in commands}
-    flags |= {f"resume {name}": surface.flags("resume", str(folder / name)) for name in cases.STORED}
-    names = {name: surface.describe(surface.find(name)) for name in surface.public_names()}
-    for file, table in {"names": names, "flags": flags, "behaviour": behaviour}.items():
-        lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in table.items())
-        (folder / f"{file}.json").write_text(f"{{\n{lines}\n}}\n")
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(numbers)}" for name, numbers in behaviour.items())
+    (folder / "behaviour.json").write_text(f"{{\n{lines}\n}}\n")
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def record(folder):
     folder.mkdir()
     shutil.copy(random_decisions({"env": "CartPole-v1"}, "decisions.npz"), folder)
     # Small pages, so that these memories lie in the replay folder as well as in the checkpoint.
-    with mock.patch("toolkit.learn.off_policy.replay._PAGE_BYTES", 1_000):
+    with mock.patch("toolkit.learn.replay.memory._PAGE_BYTES", 1_000):
         for name, (recipe, settings) in TRAINED.items():
             module = importlib.import_module(f"toolkit.recipes.{recipe}") if recipe else own_recipe
             module.train(module.Config(**SMALL | settings, out=folder / name))

@@ -1,23 +1,30 @@
-"""The public names, signatures, settings and flags of the toolkit that is imported, as plain data."""
+"""The public names, signatures, settings and flags of the toolkit that is imported, as plain data.
+
+`python -m tests.release.surface API_PAGE` records a release's, with that release's toolkit imported.
+"""
 
 import contextlib
 import dataclasses
 import importlib
 import inspect
 import io
+import json
 import re
+import sys
 import typing
+from pathlib import Path
 
 from toolkit.cli import main
+from toolkit.cli.recipes import recipe_sources
+from toolkit.config.fields import settings_of
 
 PACKAGES = ["", ".config", ".run", ".envs", ".models", ".collect", ".learn", ".parallel"]
 RETURNED = [
     "toolkit.experiments.sweeping.plan.Sweep",
     "toolkit.experiments.comparing.comparison.Comparison",
     "toolkit.experiments.exporting.Exported",
-    "toolkit.spaces.Spaces",
 ]
-RECIPES = ["a2c", "a3c", "ppo", "reinforce", "threaded_ac"]
+RECIPES = list(recipe_sources())
 COMMANDS = ["eval", "video", "export", "check", "import", "scenes", "copy", "compare", "sweep ppo"]
 
 
@@ -74,3 +81,37 @@ def flags(*command):
     with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
         main([*command, "--help"])
     return sorted(set(re.findall(r"(?m)(?:^\W{0,4}|, )(--[a-z][a-z-]*)", text.getvalue())))
+
+
+def hidden_settings(recipe):
+    return [
+        own.name for own in settings_of(find(f"toolkit.recipes.{recipe}.Config")).values() if own.is_hidden
+    ]
+
+
+def documented(name, page):
+    """Only the members that the page shows under that name. It shows all of a config's settings."""
+    members, title = describe(find(name)), name.rpartition(".")[2]
+    if "from_file" in members or not inspect.isclass(find(name)):
+        return members
+    text = page.partition(f"### `{title}`")[2].partition("###")[0]
+    shown = {
+        *re.findall(rf"\b{title}\.(\w+)", text),
+        *re.findall(r"`(\w+)`", "".join(re.findall("Attributes.*", text))),
+    }
+    if f"\n{title}(" in text:
+        shown.add("__init__")
+    return {member: calls for member, calls in members.items() if member in shown}
+
+
+if __name__ == "__main__":
+    folder, page = Path(__file__).parent, Path(sys.argv[1]).read_text()
+    commands = [*COMMANDS, *(f"train {recipe}" for recipe in RECIPES)]
+    all_flags = {command: flags(*command.split()) for command in commands}
+    for run in sorted(folder.glob("*/*/config.toml")):
+        if run.parent.name != "own":
+            all_flags[f"resume {run.parent.relative_to(folder)}"] = flags("resume", str(run.parent))
+    names = {name: documented(name, page) for name in public_names()}
+    for file, table in {"names": names, "flags": all_flags}.items():
+        lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in table.items())
+        (folder / f"{file}.json").write_text(f"{{\n{lines}\n}}\n")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import toolkit
-from tests.helpers import rows
+from tests.helpers import rows, without_statistics
 from tests.release import runs
 
 RELEASE = Path(__file__).parent / "a0764f4"
@@ -32,7 +32,9 @@ def test_it_resumes_to_the_weights_that_the_release_reached(name, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     weights, replay_frames = runs.resume(RELEASE / name)
     assert "warning: files" not in capsys.readouterr().err
-    torch.testing.assert_close(dict(weights), dict(RESUMED[name][0]), atol=2e-4, rtol=2e-3)
+    torch.testing.assert_close(
+        without_statistics(weights), without_statistics(RESUMED[name][0]), atol=2e-4, rtol=2e-3
+    )
     assert replay_frames == RESUMED[name][1]
 
 

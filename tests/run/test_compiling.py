@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict
 
 from tests.helpers import last_checkpoint, make_model, rows, small_config
-from toolkit.learn import ReplayMemory, replay
+from toolkit.learn import ReplayMemory, buffers
 from toolkit.recipes import a2c, ppo, sac
 
 SAC = {"hidden": (8,), "frames": 96, "warm_up": 32, "replay_size": 40, "replay_ratio": 4, "minibatch": 8}
@@ -59,14 +59,14 @@ def test_a_replay_memory_is_saved_as_it_was_when_the_rest_was_copied(before, aft
             memory.extend(TensorDict(number=torch.tensor([number]), batch_size=[1]))
 
     add(range(before))
-    expected, read = memory.state_dict(), memory._mark()
+    expected, read = memory.state_dict(), memory.snapshot()
     add(range(100, 100 + after))
-    assert read()["written"] == before
+    assert read(None)["written"] == before
     if before:
-        assert read()["rows"]["number"].tolist() == expected["rows"]["number"].tolist()
-    monkeypatch.setattr(replay, "_MOST_KEPT", 0)  # too much to keep
+        assert read(None)["rows"]["number"].tolist() == expected["rows"]["number"].tolist()
+    monkeypatch.setattr(buffers, "_MOST_KEPT", 0)  # too much to keep
     add(range(5))
-    assert read()["written"] == before + after + 5
+    assert read(None)["written"] == before + after + 5
 
 
 @pytest.mark.parametrize("more", [{"core": "mlp"}, {"core": "lstm"}, {"core": "mlp", "vectorized": True}])

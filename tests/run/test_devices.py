@@ -67,7 +67,7 @@ def test_a_run_and_its_resume_are_captured_with_no_tensor_on_the_wrong_device(
 
 def traffic_of_a_batch(recipe, folder, monkeypatch, **settings):
     monkeypatch.setattr("toolkit.graphs.graph.Graph.is_due", lambda _: False)  # a check waits, but is rare
-    monkeypatch.setattr("toolkit.run.keeper._SECONDS_BETWEEN_COPIES", 10**6)  # likewise
+    monkeypatch.setattr("toolkit.run.saver._SECONDS_BETWEEN_COPIES", 10**6)  # likewise
     seen, fast = [], {"frames": 96, "compile": "on", "cuda_graphs": True, "log_every": 10**6}
     with pretend_gpu():
         config = recipe.Config(**SMALL | fast | settings, out=folder)

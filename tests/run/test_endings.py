@@ -16,7 +16,7 @@ from tests.tiny_envs import Awkward
 from toolkit.errors import WorkerFailed
 from toolkit.parallel import group, isolation
 from toolkit.recipes import a3c, ppo, threaded_ac
-from toolkit.run import keeper
+from toolkit.run import writer
 from toolkit.run.state import RunState
 
 slow = pytest.mark.slow
@@ -136,9 +136,9 @@ def test_a_file_that_cannot_be_written_gets_one_line(cli, tmp_path):
 
 @slow
 def test_the_other_ranks_wait_for_rank_0_however_long_it_evaluates(tmp_path, monkeypatch):
-    play, waits = keeper.play_episodes, [37]  # rank 0 itself waits 30 s more than the timeout
+    play, waits = writer.play_episodes, [37]  # rank 0 itself waits 30 s more than the timeout
     monkeypatch.setattr(
-        keeper, "play_episodes", lambda *given: time.sleep(waits.pop() if waits else 0) or play(*given)
+        writer, "play_episodes", lambda *given: time.sleep(waits.pop() if waits else 0) or play(*given)
     )
     assert ppo.train(small_config(ranks=2, env_timeout=5, eval_every=64, out=tmp_path)).frames == 128
 
@@ -150,11 +150,11 @@ def test_when_the_card_fails_the_last_good_state_is_saved_without_it(tmp_path, m
     def act(self, moment):
         if moment == "step":
             monkeypatch.setattr(RunState, "capture", fail)
-            monkeypatch.setattr(keeper, "describe_machine", fail)
+            monkeypatch.setattr(saver, "describe_machine", fail)
             fail()
 
     monkeypatch.setattr(Awkward, "act", act)
-    monkeypatch.setattr(keeper, "_SECONDS_BETWEEN_COPIES", 0)
+    monkeypatch.setattr(saver, "_SECONDS_BETWEEN_COPIES", 0)
     with pytest.raises(RuntimeError, match="CUDA error"):
         awkward(tmp_path, "", "")
     assert (summary(tmp_path)["status"], last_checkpoint(tmp_path)["frames"]) == ("failed", 64)

@@ -11,7 +11,7 @@ from tests.helpers import last_checkpoint, rows, small_config, summary
 from tests.tiny_envs import Counter, Everything, Faulty
 from toolkit.errors import WorkerFailed
 from toolkit.recipes import a3c, ppo
-from toolkit.run import keeper
+from toolkit.run import writer
 
 PPO = {"collector": "inline", "envs": 4, "steps": 8, "minibatch": 16, "epochs": 2}
 slow = pytest.mark.slow
@@ -59,14 +59,14 @@ def test_a_stopped_run_ends_bit_for_bit_where_an_unstopped_one_does(
         module.train(module.Config(out=tmp_path / name, **common | settings))
 
     train("whole")
-    after_batch, batches = keeper.Keeper.after_batch, itertools.count(1)
+    after_batch, batches = writer.Writer.after_batch, itertools.count(1)
 
     def stop_at_some(self, *arguments):
         if next(batches) in (2, 4):  # the fourth batch is followed by an evaluation, which is cut short
             signal.raise_signal(signal.SIGTERM)
         after_batch(self, *arguments)
 
-    monkeypatch.setattr(keeper.Keeper, "after_batch", stop_at_some)
+    monkeypatch.setattr(writer.Writer, "after_batch", stop_at_some)
     for _ in range(2):
         with pytest.raises(SystemExit):
             train("parts")

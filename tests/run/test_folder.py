@@ -11,20 +11,20 @@ from tests.helpers import contents, last_checkpoint, rows, small_config, summary
 from tests.tiny_envs import Awkward, Counter
 from toolkit import InputError
 from toolkit.recipes import ppo
-from toolkit.run import keeper
+from toolkit.run import writer
 
 TRAIN = "train ppo --collector inline --envs 2 --steps 8 --epochs 1 --frames 64 --eval-episodes 1"
 
 
 def after_batch(monkeypatch, frames, action):
-    original = keeper.Keeper.after_batch
+    original = writer.Writer.after_batch
 
     def patched(self, before, is_last):
         original(self, before, is_last)
         if before == frames:
             action()
 
-    monkeypatch.setattr(keeper.Keeper, "after_batch", patched)
+    monkeypatch.setattr(writer.Writer, "after_batch", patched)
 
 
 @pytest.mark.parametrize("status", ["finished", "running"])
@@ -102,7 +102,7 @@ def test_a_finished_run_is_left_alone(cli, tmp_path, monkeypatch):
     _, first, _ = cli(f"{TRAIN} --resume --out run")
     before = contents(tmp_path)
     assert cli(f"{TRAIN} --resume --out run")[1].splitlines()[1] == first.splitlines()[1]
-    monkeypatch.setattr(keeper, "play_episodes", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(writer, "play_episodes", lambda *_: signal.raise_signal(signal.SIGTERM))
     assert cli("resume run --eval-episodes 5")[0] == 143
     assert contents(tmp_path) == before
 

@@ -15,7 +15,7 @@ from tests.learn.test_replay import Numbered, filled
 from tests.recipes.test_off_policy import small_pages, train  # noqa: F401
 from toolkit import InputError
 from toolkit.recipes import dqn, ppo
-from toolkit.run.pages import Pages
+from toolkit.store.pages import Pages
 
 pytestmark = pytest.mark.usefixtures("small_pages")
 SETTINGS = {"frames": 160, "replay_ratio": 1, "save_every": 48, "compile": "off"}

@@ -9,7 +9,7 @@ import pytest
 from tests.helpers import rows, small_config
 from toolkit.recipes import ppo
 from toolkit.run import loggers
-from toolkit.run.folder import RunFolder
+from toolkit.store.folder import RunFolder
 
 
 def train_crash_and_resume(out, logger):

@@ -8,7 +8,7 @@ import torch
 
 import toolkit
 from tests.helpers import last_checkpoint, small_config, summary
-from toolkit.collect.choice import make_workers
+from toolkit.collect.choice import make_children
 from toolkit.parallel import Ranks, processes
 from toolkit.recipes import ppo
 
@@ -21,7 +21,7 @@ def test_workers_follow_the_containers_cpu_quota(tmp_path, monkeypatch, quota, w
         (tmp_path / "cpu.max").write_text(quota)
     monkeypatch.setattr(processes, "_CPU_QUOTA", tmp_path / "cpu.max")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
-    assert make_workers(small_config(envs=16), Ranks()).count == workers
+    assert make_children(small_config(envs=16), Ranks()).count == workers
 
 
 def test_a_small_dev_shm_is_refused_before_anything_is_written(cli, tmp_path, monkeypatch):

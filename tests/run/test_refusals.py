@@ -59,7 +59,7 @@ def test_a_command_names_the_cause(line, message, cli):
 
 def test_a_folder_that_cannot_be_written_is_named(cli, monkeypatch):
     ppo.train(small_config(out="run"))
-    monkeypatch.setattr("toolkit.run.folder.os.access", lambda *_: False)  # modes do not bind root
+    monkeypatch.setattr("toolkit.store.folder.os.access", lambda *_: False)  # modes do not bind root
     assert cli("resume run --frames 256")[::2] == (
         2,
         "error: run cannot be written to. Name another folder with --out.\n",
@@ -104,7 +104,7 @@ def test_a_central_critic_of_many_agents_is_refused_by_its_size(tmp_path, monkey
     class Crowd(Relay):
         possible_agents = tuple(f"runner_{index}" for index in range(500))
 
-    monkeypatch.setattr("toolkit.run.limits.usable_memory", lambda: 2**30)
+    monkeypatch.setattr("toolkit.memory.usable_memory", lambda: 2**30)
     with pytest.raises(InputError, match=r"500 agents need.*--critic local"):
         mappo.train(mappo.Config(**TEAM | {"steps": 128}, env=Crowd, out=tmp_path))
 

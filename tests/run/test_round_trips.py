@@ -16,12 +16,13 @@ from tests.config.test_config import some_settings
 from tests.helpers import small_config
 from tests.tiny_envs import Counter
 from toolkit.config.base import stored_settings
-from toolkit.config.files import from_stored
+from toolkit.config.toml import from_stored
 from toolkit.errors import InputError
 from toolkit.recipes import ppo
-from toolkit.run.checkpoint import read_checkpoint, storable, write_checkpoint
-from toolkit.run.folder import RunFolder
 from toolkit.spaces import Spaces
+from toolkit.store.checkpoint import read_checkpoint, write_checkpoint
+from toolkit.store.folder import RunFolder
+from toolkit.store.storable import storable
 
 REQUIRED = dict.fromkeys(
     ["recipe", "config", "model", "model_state_dict", "optimizer_state_dict", "frames", "epochs"]

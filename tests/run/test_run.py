@@ -60,7 +60,7 @@ def test_the_folder_holds_what_the_docs_say(tmp_path, curves):
     assert (summary(tmp_path)["status"], summary(tmp_path)["evaluation"]) == ("finished", result.evaluation)
     assert toolkit.evaluate(tmp_path, episodes=2, seed=1) == result.evaluation
     checkpoint = last_checkpoint(tmp_path)
-    assert (checkpoint["format_version"], checkpoint["epochs"]) == (1, 6)
+    assert (checkpoint["format_version"], checkpoint["epochs"]) == (2, 6)
     assert checkpoint["optimizer_state_dict"]["state"][0]["step"] == 6 * 2 * 2
 
 
@@ -122,7 +122,7 @@ def test_a_failing_env_saves_the_batches_before_it(tmp_path, fault):
 
 
 def test_a_bad_state_never_replaces_a_good_one(tmp_path, monkeypatch):
-    at_update(monkeypatch, 3, lambda learner: learner._optimizer.tensors["weights"].fill_(np.nan))
+    at_update(monkeypatch, 3, lambda learner: learner.optimizer.tensors["weights"].fill_(np.nan))
     with pytest.raises(FloatingPointError):
         train(tmp_path, save_every=32)
     checkpoint = last_checkpoint(tmp_path)
@@ -200,7 +200,7 @@ def score(env, episodes):
     source = EnvSource(env)
     model = ActorCritic.from_config(source.spaces, small_config())
     scores = evaluation.play_episodes(model, source, episodes, seed=0, sample=False)
-    assert model.network.encoder.moments.count == 0
+    assert model.normalizer.moments.observation.count == 0
     return scores
 
 

@@ -13,7 +13,8 @@ def check_command(arguments: Sequence[str]) -> None:
     settings = [
         setting
         for name, setting in settings_of(RunConfig).items()
-        if name == "env_timeout" or (setting.group in ("Env", "Navigation", "Network") and name != "env")
+        if name == "env_timeout"
+        or (setting.group in ("Env", "Navigation", "Normalisers", "Network") and name != "env")
     ]
     env, given = parse_command("check", "ENV", settings, arguments)
     report = toolkit.check_env(env, **given)

@@ -7,8 +7,9 @@ from importlib import resources
 
 from toolkit.cli.arguments import parse_command
 from toolkit.config.fields import Setting
-from toolkit.config.files import presets_of, user_path
+from toolkit.config.presets import presets_of
 from toolkit.errors import InputError, suggest
+from toolkit.files import user_path
 
 
 def recipe_sources() -> dict[str, str]:

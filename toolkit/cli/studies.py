@@ -14,6 +14,7 @@ from toolkit.cli.arguments import checked_flags, parse_command
 from toolkit.cli.recipes import require_recipe
 from toolkit.config.fields import Setting, settings_of
 from toolkit.config.literals import parse_literal, parse_values, split_values
+from toolkit.config.user_code import open_recipe
 from toolkit.errors import InputError, notice
 from toolkit.parallel import forkserver
 
@@ -54,15 +55,14 @@ def sweep_command(arguments: Sequence[str]) -> None:
     if not arguments[0].endswith(".py"):
         require_recipe(arguments[0])
     forkserver.start()
-    from toolkit.experiments.sweeping.points import open_recipe
 
     recipe = open_recipe(arguments[0])
-    own = [setting for name, setting in settings_of(recipe.Config).items() if name not in ("out", "resume")]
-    sweeps = [setting for setting in _SWEEP if setting.name not in {other.name for other in own}]
-    _, given = parse_command("sweep", "RECIPE", [*sweeps, FILE, *own], arguments)
+    taken = {"resume", *(setting.name for setting in _SWEEP)}  # a recipe's own of these names go in --config
+    own = [setting for name, setting in settings_of(recipe.Config).items() if name not in taken]
+    _, given = parse_command("sweep", "RECIPE", [*_SWEEP, FILE, *own], arguments)
     if "out" not in given:
         raise InputError("Name the sweep's folder with --out. Repeating the command then continues it.")
-    if "trials" in given and "search" not in given and "trials" not in {setting.name for setting in own}:
+    if "trials" in given and "search" not in given:
         raise InputError("--trials counts the settings that --search tries. Add that, or use --seeds.")
     given |= {flag: _values_by_name(flag, given[flag]) for flag in ("grid", "search") if flag in given}
     result = toolkit.sweep(recipe, **given)

@@ -1,30 +1,36 @@
 """`toolkit train` and `toolkit resume`."""
 
 import gc
-import importlib
 import itertools
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from toolkit.cli.arguments import as_override, parse_command, run_settings
 from toolkit.cli.recipes import recipe_sources, require_recipe
-from toolkit.config.base import require_trust, with_older_defaults
-from toolkit.config.fields import check_all, flag, settings_of
-from toolkit.config.files import from_stored, layered, read_toml, user_path
+from toolkit.config.base import require_trust, settings_of_run
+from toolkit.config.fields import Setting, check_all, flag, settings_of
+from toolkit.config.presets import built_in_file
+from toolkit.config.toml import from_stored, layered, read_toml
+from toolkit.config.user_code import open_recipe
 from toolkit.errors import InputError
+from toolkit.files import user_path
 from toolkit.parallel import forkserver
+
+_RECIPE = Setting("recipe", str | None, None, "The file of your own recipe, if the run was made by one.")
 
 
 def train_command(arguments: Sequence[str]) -> None:
     if not arguments or arguments[0].startswith("-"):
-        usage = f"toolkit train RECIPE [FLAGS], where RECIPE is one of: {', '.join(recipe_sources())}."
+        known = ", ".join(recipe_sources())
+        usage = f"toolkit train RECIPE [FLAGS], where RECIPE is your FILE.py or one of: {known}."
         if {"-h", "--help"} & set(arguments):
             return print(f"{usage}\nSee a recipe's flags with `toolkit train RECIPE --help`.")
         raise InputError(f"RECIPE comes first: {usage}")
     name, *flags = arguments
-    require_recipe(name)
+    if not name.endswith(".py"):
+        require_recipe(name)
     if _expects_workers(name, flags):
         forkserver.start()  # it imports torch on another core while this process does
     recipe = _import_recipe(name)
@@ -35,36 +41,31 @@ def train_command(arguments: Sequence[str]) -> None:
 
 def resume_command(arguments: Sequence[str]) -> None:
     if not arguments or arguments[0].startswith("-"):
-        parse_command(
-            "resume", "RUN", run_settings("frames", "device", "env", "out", "trust_code"), arguments
-        )
-    from toolkit.run.folder import RunFolder, open_checkpoint
+        flags = [*run_settings("frames", "device", "env", "out", "trust_code"), _RECIPE]
+        parse_command("resume", "RUN", flags, arguments)
     from toolkit.run.script import report
+    from toolkit.store.folder import RunFolder, open_checkpoint
 
     checkpoint = open_checkpoint(arguments[0])
-    maker = str(checkpoint["model"].get("network", "toolkit.recipes."))
-    if checkpoint["recipe"] not in recipe_sources() or not maker.startswith("toolkit.recipes."):
-        raise InputError(
-            f"This run was made by a script of your own ({checkpoint['recipe']}). "
-            "Run that script with --resume and the run's folder as --out."
-        )
-    recipe = _import_recipe(checkpoint["recipe"])
+    recipe = _import_recipe(_recipe_of(checkpoint, arguments))
     settings = settings_of(recipe.Config).values()
     changeable = [as_override(s) for s in settings if s.changeable and s.name not in ("preset", "resume")]
     fixed = {flag(prefix + s.name) for s in settings if not s.changeable for prefix in ("", "no_")}
     for word in fixed & {word.partition("=")[0] for word in arguments}:
         raise InputError(f"{word} cannot change on resume. Start a new run, with --init-from this one.")
-    run, given = parse_command("resume", "RUN", changeable, arguments)
+    run, given = parse_command("resume", "RUN", [*changeable, _RECIPE], arguments)
+    given.pop("recipe", None)
     path = user_path(run)
-    own = RunFolder(path if path.is_dir() else _folder_of(path, checkpoint.get("pages", ())))
+    own = RunFolder(path if path.is_dir() else _folder_of(path, checkpoint["pages"]))
     is_last = path.is_dir() or [last.resolve() for last in own.checkpoints()[-1:]] == [path.resolve()]
     out = RunFolder(given.get("out") or own.path)
     in_place = is_last and out.path.resolve() == own.path.resolve()
     if not in_place and not given.get("out"):
         raise InputError(f"{run} is not a run's last checkpoint. Name a new folder for it with --out.")
-    stored = with_older_defaults(recipe.Config, from_stored(checkpoint["config"]))
+    stored = from_stored(checkpoint["config"])
     if is_last and own.config.exists():  # the user may have edited it
         stored |= check_all(recipe.Config, read_toml(own.config))
+    stored = settings_of_run(recipe.Config, stored)
     require_trust(stored, given, given.get("trust_code", False), recipe.Config)
     config = recipe.Config(**layered(stored, given) | {"out": out.path, "resume": True})
     if not in_place:
@@ -76,6 +77,31 @@ def resume_command(arguments: Sequence[str]) -> None:
             out.erase()
             out.release()
         raise
+
+
+def _recipe_of(checkpoint: dict[str, Any], arguments: Sequence[str]) -> str:
+    """A file that only the checkpoint names is not imported unasked."""
+    if named := _typed(arguments).get("--recipe"):
+        return named
+    name, file = checkpoint["recipe"], checkpoint["recipe_file"]
+    maker = str(checkpoint["model"].get("network", "toolkit.recipes."))
+    if file is None and name in recipe_sources() and maker.startswith("toolkit.recipes."):
+        return name
+    if file is None:
+        raise InputError(
+            f"This run was made by a script of your own ({name}). Name it with --recipe FILE.py."
+        )
+    if "--trust-code" not in arguments:
+        raise InputError(
+            f"This run's recipe, {file!r}, is code that would be imported. "
+            "Name it again with --recipe, or pass --trust-code."
+        )
+    return file
+
+
+def _typed(arguments: Sequence[str]) -> dict[str, str]:
+    """Each word with the one after it, which for a flag is its value."""
+    return dict(itertools.pairwise(part for word in arguments for part in word.split("=", 1)))
 
 
 def _folder_of(checkpoint: Path, pages: Sequence[str]) -> Path:
@@ -91,19 +117,21 @@ def _folder_of(checkpoint: Path, pages: Sequence[str]) -> Path:
 
 
 def _expects_workers(name: str, flags: Sequence[str]) -> bool:
-    """A guess, from the text alone. A wrong one costs only time."""
-    words = [part for word in flags for part in word.split("=", 1)]
-    typed = dict(itertools.pairwise(words))
-    declared = re.search(r'(?m)^    collector: .*= (?:setting\(\s*)?"(\w+)"', recipe_sources()[name])
-    collector = typed.get("--collector", declared[1] if declared else "async")
-    has_children = collector not in ("inline", "thread", "device", "ray") or typed.get("--ranks", "1") != "1"
-    return has_children and not {"-h", "--help"} & set(words)
+    """Known before torch is imported. A preset or a config file may change it, which costs only time."""
+    typed = _typed(flags)
+    if {"-h", "--help"} & set(flags):
+        return False
+    if typed.get("--ranks", "1") != "1":
+        return True
+    if "--collector" in typed:
+        return typed["--collector"] in ("async", "sync", "server", "torchrl")
+    return not name.endswith(".py") and bool(built_in_file(name).get("starts_workers"))
 
 
 def _import_recipe(name: str) -> ModuleType:
     gc.disable()  # torch's import makes a million objects and frees almost none
     try:
-        return importlib.import_module(f"toolkit.recipes.{name}")
+        return open_recipe(name)
     finally:
         gc.freeze()
         gc.enable()

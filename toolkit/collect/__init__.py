@@ -1,15 +1,9 @@
 """Ways to collect batches, behind one small protocol."""
 
-from toolkit.collect.choice import (
-    CollectorConfig,
-    TeamConfig,
-    WorkerConfig,
-    episode_collector,
-    make_collector,
-    replay_collector,
-)
-from toolkit.collect.decisions import Decisions
+from toolkit.collect.choice import episode_collector, make_collector, replay_collector
+from toolkit.collect.dataset import Decisions
 from toolkit.collect.protocol import Collected, Collector
+from toolkit.config.bases import CollectorConfig, TeamConfig, WorkerConfig
 from toolkit.config.groups import CollectorName
 
 __all__ = [

@@ -3,45 +3,27 @@
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any
 
 from tensordict import TensorDict
 
+from toolkit.collect.assignment import Assignment
 from toolkit.collect.inline import InlineCollector
 from toolkit.collect.on_device import DeviceCollector
 from toolkit.collect.protocol import Collector
-from toolkit.collect.rollout import Assignment
 from toolkit.collect.server import ServerCollector
-from toolkit.collect.thread import ThreadCollector
-from toolkit.collect.workers import WorkerCollector
-from toolkit.config import AgentConfig, RunConfig
+from toolkit.collect.storing import Storing
+from toolkit.collect.transports.processes import Processes
+from toolkit.collect.transports.thread import Thread
+from toolkit.collect.workers import Transport, Workers
 from toolkit.config.base import BaseConfig
-from toolkit.config.groups import CollectorSettings, TeamSettings, WorkerSettings
+from toolkit.config.bases import AgentConfig, CollectorConfig, WorkerConfig
+from toolkit.config.groups import CollectorSettings
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice, require_extra
 from toolkit.models import Agent
 from toolkit.parallel import Ranks
 from toolkit.parallel.processes import Children, usable_cpus
-
-
-@dataclass(frozen=True, kw_only=True)
-class WorkerConfig(RunConfig, WorkerSettings):
-    """A `RunConfig` for a recipe with acting processes."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class CollectorConfig(WorkerConfig, CollectorSettings):
-    """A `RunConfig` for a recipe that lets the user choose a collector."""
-
-    @property
-    def acts_ahead(self) -> bool:
-        """Whether the collector plays a batch with the weights from before the last update."""
-        return self.collector in ("async", "ray", "torchrl")
-
-
-@dataclass(frozen=True, kw_only=True)
-class TeamConfig(CollectorConfig, TeamSettings):
-    """A `CollectorConfig` for a recipe that trains a `Team` on a PettingZoo env."""
 
 
 def make_collector(
@@ -66,30 +48,30 @@ def make_collector(
         return InlineCollector(assignment, model, config.env_timeout)
     if config.collector == "device":
         return DeviceCollector(assignment, model, config.env_timeout)
-    if config.collector == "ray":
-        require_extra("--collector ray", "ray", "ray")
-        from toolkit.collect.on_ray import RayWorkers
-
-        return RayWorkers(assignment, model, config.workers, config.env_timeout)
-    _require_shared_memory(source, config)
+    if config.collector != "ray":
+        _require_shared_memory(source, config)
     if config.collector == "server":
-        return ServerCollector(assignment, model, make_workers(config, ranks))
-    lag, is_stock = int(config.collector != "sync"), config.collector == "torchrl"
-    return WorkerCollector(assignment, model, make_workers(config, ranks), lag, is_stock)
+        return ServerCollector(assignment, model, make_children(config, ranks))
+    lag = 0 if config.collector == "sync" else 1
+    return Workers(assignment, model, _transport(model, config, ranks, lag), lag)
 
 
 def episode_collector(
     source: EnvSource, model: Agent, config: BaseConfig, ranks: Ranks | None = None
 ) -> Collector:
     """Plays one whole episode in each env for a batch. `("collector", "mask")` is false on the padding."""
-    if source.is_pooled:
-        raise InputError(f"Whole episodes need each env alone, so leave out {source.pooled_by}.")
-    return InlineCollector(
-        Assignment.for_learner(source, config, ranks or Ranks()),
-        model,
-        config.env_timeout,
-        whole_episodes=True,
-    )
+    if source.pool:
+        raise InputError(f"Whole episodes need each env alone, so leave out {source.pool.flag}.")
+    ranks = ranks or Ranks()
+    assignment = Assignment.for_learner(source, config, ranks)
+    if not isinstance(config, CollectorSettings) or config.collector == "inline":
+        return InlineCollector(assignment, model, config.env_timeout, whole_episodes=True)
+    if config.collector not in ("sync", "ray"):
+        raise InputError(
+            f"--collector {config.collector} cannot play whole episodes with the newest weights. "
+            "Use inline, sync or ray."
+        )
+    return Workers(assignment, model, _transport(model, config, ranks, lag=0), lag=0, whole_episodes=True)
 
 
 def replay_collector(
@@ -98,17 +80,42 @@ def replay_collector(
     config: BaseConfig,
     store: Callable[[TensorDict], object],
     threaded: bool,
+    ranks: Ranks | None = None,
 ) -> Collector:
-    """Hands each batch to `store`, from a thread of its own if `threaded`."""
-    assignment = Assignment.for_learner(source, config, Ranks())
-    if threaded:
-        return ThreadCollector(assignment, model, store, config.env_timeout)
-    return InlineCollector(assignment, model, config.env_timeout, store)
+    """Hands each batch to `store`, from a thread of its own if `threaded`.
+
+    Otherwise it is the collector that `config` names. With `ranks`, `store` gets the batches of all.
+    """
+    ranks = ranks or Ranks()
+    if not threaded and isinstance(config, CollectorConfig | AgentConfig):
+        return Storing(make_collector(source, model, config, ranks), store, ranks)
+    assignment = Assignment.for_learner(source, config, ranks)
+    if not threaded:
+        return Storing(InlineCollector(assignment, model, config.env_timeout), store, ranks)
+    if ranks.size == 1:
+        return Workers(assignment, model, Thread(model, store, config.env_timeout), lag=1)
+    thread = Thread(
+        model, lambda batch: None, config.env_timeout
+    )  # only the main thread talks to other ranks
+    return Storing(Workers(assignment, model, thread, lag=1), store, ranks)
 
 
-def make_workers(config: WorkerConfig | AgentConfig, ranks: Ranks) -> Children:
-    count = config.workers or max(1, min(config.envs, usable_cpus() // ranks.size))
+def make_children(config: WorkerConfig | AgentConfig, ranks: Ranks) -> Children:
+    count = _worker_count(config, ranks)
     return Children(count, config.env_timeout, pin_from=ranks.rank * (count + 1) if config.pin_cpus else None)
+
+
+def _worker_count(config: Any, ranks: Ranks) -> int:
+    return config.workers or max(1, min(config.envs, usable_cpus() // ranks.size))
+
+
+def _transport(model: Agent, config: Any, ranks: Ranks, lag: int) -> Transport:
+    if config.collector != "ray":
+        return Processes(make_children(config, ranks), model, lag, is_stock=config.collector == "torchrl")
+    require_extra("--collector ray", "ray", "ray")
+    from toolkit.collect.transports.ray_actors import RayActors
+
+    return RayActors(_worker_count(config, ranks), config.env_timeout)
 
 
 def _require_shared_memory(source: EnvSource, config: CollectorConfig | AgentConfig) -> None:

@@ -10,13 +10,13 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from toolkit.collect.assignment import Assignment, RandomStart
 from toolkit.collect.protocol import Collected, frames_in
-from toolkit.collect.rollout import Assignment
 from toolkit.envs.attributes import set_attributes
-from toolkit.envs.figures import Episode, is_summed, logged_as
+from toolkit.envs.figures import Episode, is_summed, logged_as, warn_of_missing
+from toolkit.envs.tensor_batch import make_on_device
 from toolkit.models import Agent
 from toolkit.models.deployed import LegalActions
-from toolkit.models.distribution import uniform_actions
 from toolkit.parallel.isolation import close_all, env_code
 from toolkit.parallel.seeds import Stream
 from toolkit.parallel.watchdog import beat, watching
@@ -31,14 +31,15 @@ class DeviceCollector:
         self._size, self._device = len(assignment.indices), model.device
         self._held, self._env = ExitStack(), self._make_env()
         self._legal = LegalActions(model.spaces).to(self._device)
-        self._actor = model.acting_on_device(self._size, assignment.gpu)
+        self._actor = model.acting(self._size, assignment.gpu)
         self._version = 0
+        self._unseen_keys = set(assignment.source.info_keys)
 
     def start(self, frames: int, positions: object = None) -> None:
         assignment, size, device = self._assignment.after(frames), self._size, self._device
         self._generator = torch.Generator(device).manual_seed(assignment.seeds(Stream.ACTIONS)[0])
-        self._playing, self._batches = assignment, 0
-        self._uniform = np.random.default_rng(assignment.seeds(Stream.ACTIONS))
+        generator = np.random.default_rng(assignment.seeds(Stream.ACTIONS))
+        self._random = RandomStart(assignment, self._model.spaces, [generator])
         self._held.enter_context(watching())
         self._env = self._make_env() if self._env is None else self._env
         with env_code("The env", self._timeout):
@@ -47,15 +48,14 @@ class DeviceCollector:
         self._summed: dict[str, Tensor] = {}
         self._is_init = torch.ones(size, 1, dtype=torch.bool, device=device)
         self._state = torch.zeros(size, self._model.state_size, device=device)
-        self._sums = torch.zeros(
-            size, 3, device=device
-        )  # each episode's return, length and discounted return
+        # Each episode's return, length and discounted return.
+        self._sums = torch.zeros(size, 3, device=device)
 
     @torch.no_grad()
     def collect(self) -> Collected:
         steps = []
         with env_code("The env", self._timeout):
-            for noise in self._actor.draw(self._generator, self._assignment.steps):
+            for noise in self._actor.draw_tensors(self._generator, self._assignment.steps):
                 steps.append(self._step(noise))
                 beat()
         episodes = _episodes([step.pop("episode") for step in steps], [step.pop("ended") for step in steps])
@@ -66,8 +66,11 @@ class DeviceCollector:
                 raise FloatingPointError(
                     f"Env {row} gave a NaN or infinite {key[-1]} at step {step} of a batch."
                 )
-        batch = TensorDict(self._actor.finish(columns), [self._size, len(steps)], self._device)
-        self._batches += 1
+        batch = TensorDict(self._actor.finish_tensors(columns), [self._size, len(steps)], self._device)
+        self._random.end_batch()
+        for key in sorted(self._unseen_keys) if episodes else ():
+            warn_of_missing("--info-keys", key, episodes[0])
+            self._unseen_keys.discard(key)
         indices = torch.tensor(self._assignment.indices, device=self._device)
         batch["env"] = indices[:, None].repeat(1, len(steps))
         batch["policy_version"] = torch.full_like(batch["env"], self._version)
@@ -86,18 +89,18 @@ class DeviceCollector:
 
     def _make_env(self) -> Any:
         with env_code("The env", self._timeout):
-            return self._assignment.source.make_on_device(
-                self._size, self._device, self._assignment.seeds(Stream.GLOBAL)[0]
+            return make_on_device(
+                self._assignment.source, self._size, self._device, self._assignment.seeds(Stream.GLOBAL)[0]
             )
 
     def _step(self, noise: Tensor) -> dict[Any, Any]:
         is_init, inputs = self._is_init, dict(self._env.now)
         if self._model.state_size:
             inputs["core_state"] = self._state * ~is_init
-        decision = self._actor.act(inputs | {"is_init": is_init}, noise)
-        if self._playing.is_random(self._batches):
+        decision = self._actor.act_on_tensors(inputs | {"is_init": is_init}, noise)
+        if self._random.is_on:
             masks = inputs[MASK].numpy(force=True) if MASK in inputs else None
-            rows = uniform_actions(self._model.spaces, self._uniform, self._size, masks)
+            rows = self._random.actions(self._size, masks)
             decision["action"] = torch.tensor(rows, device=self._device)
         [action] = self._legal(decision["action"]).values()
         step = self._env.step(action)
@@ -116,7 +119,12 @@ class DeviceCollector:
             if is_summed(name, self._assignment.source.info_sum):
                 self._summed[name] = self._summed.get(name, 0) + values
         figures = {logged_as(name): values for name, values in (step.figures | self._summed).items()}
+        self._unseen_keys -= step.figures.keys()
+        numbers = {}
+        for key in self._assignment.source.info_keys:
+            numbers["next", "info", key] = step.figures.get(key, torch.zeros_like(reward)).view_as(reward)
         return {
+            **numbers,
             **inputs,
             "is_init": is_init,
             **decision,

@@ -42,3 +42,11 @@ class Collector(Protocol):
 def frames_in(batch: TensorDict) -> int:
     played = batch.get(("collector", "mask"), None)
     return batch.numel() if played is None else int(played.sum())
+
+
+def policy_lag(batch: TensorDict, version: int) -> float:
+    """How many versions the weights that played it are behind `version`, on average."""
+    versions, played = batch["policy_version"], batch.get(("collector", "mask"), None)
+    if played is not None and played.any():
+        versions = versions[played]
+    return version - float(versions.double().mean())

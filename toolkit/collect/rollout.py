@@ -1,8 +1,5 @@
 """The acting loop that every collector runs."""
 
-import dataclasses
-import itertools
-import multiprocessing
 from collections.abc import Callable
 from typing import Any
 
@@ -10,85 +7,17 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from toolkit.collect.assignment import Assignment, RandomStart
 from toolkit.collect.positions import ActionLog, Positions
-from toolkit.config.base import BaseConfig
-from toolkit.envs import EnvSource
 from toolkit.envs.batch import EnvBatch, Step
-from toolkit.envs.vector import make_batch
-from toolkit.errors import notice
-from toolkit.graphs.gpu import GpuOptions
 from toolkit.models import Agent
-from toolkit.models.distribution import uniform_actions
 from toolkit.models.on_host import OnHost
-from toolkit.parallel import Ranks
-from toolkit.parallel.isolation import seed_globals
-from toolkit.parallel.seeds import Stream, derive_seed
+from toolkit.parallel.seeds import Stream
 from toolkit.spaces import MASK, Arrays
 from toolkit.spaces.team import PRESENT, REWARDS, TeamSpaces
 
 _LONGEST_EPISODE = 100_000
 _NOISE_STEPS = 100
-
-
-@dataclasses.dataclass(frozen=True)
-class Assignment:
-    """Which of a run's envs to step. Seeds follow an env's index, not the process that holds it."""
-
-    source: EnvSource
-    indices: range
-    steps: int
-    gamma: float
-    seed: int
-    reward_clip: float | None = None
-    gpu: GpuOptions = GpuOptions()
-    frames_done: int = 0
-    positions: Positions | None = None
-    batch_frames: int = 0  # over all workers and ranks
-    random_frames: int = 0
-
-    @classmethod
-    def for_learner(
-        cls, source: EnvSource, config: BaseConfig, ranks: Ranks, random_frames: int = 0
-    ) -> "Assignment":
-        if ranks.rank == 0:
-            for sentence in source.transform_warnings(ranks.size):
-                notice(f"warning: {sentence}")
-        indices = range(ranks.rank * config.envs, (ranks.rank + 1) * config.envs)
-        gpu = GpuOptions(
-            config.pin_memory,
-            config.cuda_graphs,
-            config.compile != "off",
-            config.device == "auto",
-            ranks.rank == 0,
-        )
-        frames = {"batch_frames": config.envs * config.steps * ranks.size, "random_frames": random_frames}
-        reward_clip = getattr(config, "reward_clip", None)
-        return cls(source, indices, config.steps, config.gamma, config.seed, reward_clip, gpu, **frames)  # type: ignore[arg-type]
-
-    def is_random(self, batches: int) -> bool:
-        """Whether the batch after that many begins within the frames that are played at random."""
-        return self.frames_done + batches * self.batch_frames < self.random_frames
-
-    def after(self, frames: int, positions: Positions | None = None) -> "Assignment":
-        return dataclasses.replace(self, frames_done=frames, positions=positions)
-
-    def split(self, parts: int) -> list["Assignment"]:
-        edges = [len(self.indices) * part // parts for part in range(parts + 1)]
-        shares = (self.indices[edges[part] : edges[part + 1]] for part in range(parts))
-        options = [self.gpu, *[self.gpu._replace(reports=False)] * (parts - 1)]
-        pairs = zip(shares, options, strict=True)
-        return [dataclasses.replace(self, indices=share, gpu=gpu) for share, gpu in pairs]
-
-    def seeds(self, stream: Stream) -> list[int]:
-        # With the frame count in them, a resumed run does not play its first episodes again.
-        return [derive_seed(self.seed, stream, index, self.frames_done) for index in self.indices]
-
-    def make_envs(self, make: Callable[..., EnvBatch] = make_batch) -> EnvBatch:
-        if multiprocessing.parent_process():  # for draws that no env's own stream takes
-            seed_globals(self.seeds(Stream.GLOBAL)[0])
-        # What an env draws as it is made, such as a maze, is the same again on resume.
-        made_with = self.after(0).seeds(Stream.GLOBAL)
-        return make(self.source, self.seeds(Stream.ENV), self.indices.start, made_with)
 
 
 class Recorder:
@@ -112,14 +41,16 @@ class Recorder:
         self._before.append({**observations, "is_init": is_init[:, None], **decision})
         self._after.append(step)
 
-    def take(self) -> dict[str | tuple[str, str], np.ndarray]:
+    def take(self) -> dict[Any, np.ndarray]:
         """The steps since the last call, as arrays of shape (envs, steps, ...) under TorchRL's keys."""
         before, after = self._before, self._after
         self._before, self._after = [], []
-        observations, *signals, played = zip(*after, strict=True)
+        observations, *signals, played, infos = zip(*after, strict=True)
         rewards, terminated, truncated = (_by_env(column)[..., None] for column in signals)
         columns: dict = {key: _by_env([step[key] for step in before]) for key in before[0]}
         columns |= {("next", key): _by_env([step[key] for step in observations]) for key in observations[0]}
+        for key in infos[0]:
+            columns["next", "info", key] = _by_env([info[key] for info in infos])[..., None]
         if "next_core_state" in columns:
             columns["next", "core_state"] = columns.pop("next_core_state")
         if played[0] is not None:
@@ -158,23 +89,20 @@ class Player:
 
     def __init__(self, assignment: Assignment, agent: Agent, recorder: Recorder) -> None:
         self.actor, self.steps = agent.acting(len(assignment.indices), assignment.gpu), assignment.steps
-        self._assignment, self._agent, self._generators = assignment, agent, recorder.generators
-        self._batches = 0
+        self._agent, self._generators = agent, recorder.generators
+        self._random = RandomStart(assignment, agent.spaces, recorder.generators)
 
     def noise(self, steps: int) -> np.ndarray:
         return self.actor.draw(self._generators, steps)
 
     def decide(self, observations: Arrays, noise: np.ndarray, is_init: np.ndarray) -> Arrays:
         decision = self.actor.act(observations, noise, is_init)
-        if self._assignment.is_random(self._batches):
-            masks = observations[MASK][:, None] if MASK in observations else itertools.repeat(None)
-            pairs = zip(self._generators, masks, strict=False)
-            rows = [uniform_actions(self._agent.spaces, generator, 1, mask) for generator, mask in pairs]
-            decision["action"] = np.concatenate(rows)
+        if self._random.is_on:
+            decision["action"] = self._random.actions(len(is_init), observations.get(MASK))
         return decision
 
     def batch(self, columns: dict, version: int) -> TensorDict:
-        self._batches += 1
+        self._random.end_batch()
         columns = self.actor.finish(columns) | {"policy_version": np.full_like(columns["env"], version)}
         return self._agent.arrange(as_batch(columns))
 

@@ -13,11 +13,11 @@ import cloudpickle
 import numpy as np
 import torch
 
-from toolkit.collect.protocol import Collected, frames_in
-from toolkit.collect.rollout import Assignment, Recorder, as_batch
+from toolkit.collect.assignment import Assignment, RandomStart
+from toolkit.collect.protocol import Collected, frames_in, policy_lag
+from toolkit.collect.rollout import Recorder, as_batch
 from toolkit.envs.batch import Episode
 from toolkit.models import Agent
-from toolkit.models.distribution import uniform_actions
 from toolkit.parallel import forkserver
 from toolkit.parallel.processes import Children, Link
 from toolkit.parallel.seeds import Stream
@@ -41,11 +41,11 @@ class ServerCollector:
 
     def start(self, frames: int, positions: object = None) -> None:
         assignment, spaces = self._assignment.after(frames), self._model.spaces
-        self._playing, self._batches = assignment, 0
         self._rows.clear()
         self._actor = self._model.acting(self._size, assignment.gpu)
         self._states = self._actor.state.copy()
         self._generator = np.random.default_rng(assignment.seeds(Stream.ACTIONS))
+        self._random = RandomStart(assignment, spaces, [self._generator])
         trial = self._decide(spaces.empty_observations(self._size), np.ones(self._size, bool))
         answers = trial | {"policy_version": np.zeros(self._size, np.int64)}
         requests = spaces.empty_observations(self._size) | {"is_init": np.zeros(self._size, bool)}
@@ -76,10 +76,10 @@ class ServerCollector:
             waits += [time.monotonic() - max(asked_at, began) for _, asked_at in asking]
         rows = [self._rows.popleft() for _ in range(self._size)]
         batch = as_batch({key: np.stack([row[key] for row in rows]) for key in rows[0]})
-        metrics = {"policy_lag": self._version - float(batch["policy_version"].double().mean())}
+        metrics = {"policy_lag": policy_lag(batch, self._version)}
         if sizes:
             metrics |= {"server_batch": float(np.mean(sizes)), "server_wait_ms": 1000 * float(np.mean(waits))}
-        self._batches += 1
+        self._random.end_batch()
         return Collected(self._model.arrange(batch), frames_in(batch), episodes, metrics)
 
     def update_weights(self) -> None:
@@ -107,10 +107,8 @@ class ServerCollector:
     def _decide(self, observations: Arrays, is_init: np.ndarray) -> Arrays:
         count = len(is_init)
         decision = self._actor.act(observations, self._actor.draw([self._generator], count)[:, 0], is_init)
-        if self._playing.is_random(self._batches):
-            decision["action"] = uniform_actions(
-                self._model.spaces, self._generator, count, observations.get(MASK)
-            )
+        if self._random.is_on:
+            decision["action"] = self._random.actions(count, observations.get(MASK))
         return self._actor.finish(decision)
 
 

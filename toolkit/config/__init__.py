@@ -1,7 +1,26 @@
 """Settings: one resolver for defaults, presets, TOML files, flags and Python keywords."""
 
-from toolkit.config.base import AgentConfig, RunConfig
+from toolkit.config.bases import AgentConfig, QLearningConfig, RunConfig
 from toolkit.config.fields import setting
-from toolkit.config.groups import Activation, Env, Optimizer, OptimizerSettings
+from toolkit.config.groups import Env, RankSettings
+from toolkit.config.learning_groups import (
+    Activation,
+    CriticSettings,
+    NormalizerSettings,
+    Optimizer,
+    OptimizerSettings,
+)
 
-__all__ = ["Activation", "AgentConfig", "Env", "Optimizer", "OptimizerSettings", "RunConfig", "setting"]
+__all__ = [
+    "Activation",
+    "AgentConfig",
+    "CriticSettings",
+    "Env",
+    "NormalizerSettings",
+    "Optimizer",
+    "OptimizerSettings",
+    "QLearningConfig",
+    "RankSettings",
+    "RunConfig",
+    "setting",
+]

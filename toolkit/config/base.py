@@ -1,40 +1,36 @@
-"""The bases of recipes' configs, and the order in which the sources of settings win."""
+"""What every config does, and the order in which the sources of settings win."""
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from toolkit.config.fields import Setting, check_all, flag, setting, settings_of
-from toolkit.config.files import (
-    exactly,
-    from_stored,
-    layered,
-    pick_preset,
-    presets_of,
-    read_toml,
-    to_stored,
-    user_path,
-)
+from toolkit.config.fields import Setting, check_all, flag, settings_of
 from toolkit.config.groups import (
-    CollectorSettings,
     EnvSettings,
     MachineSettings,
-    NavigationSettings,
-    NetworkSettings,
-    OptimizerSettings,
     RecordSettings,
     TrainingSettings,
 )
+from toolkit.config.learning_groups import NetworkSettings
+from toolkit.config.older import is_from_a_run, lends_network, upgraded
+from toolkit.config.presets import pick_preset
+from toolkit.config.toml import from_stored, is_placeholder, layered, read_toml, simplified, to_stored
+from toolkit.config.user_code import script_of
 from toolkit.errors import InputError
-
-_IN_EVERY_RUN = {"reset_kwargs", "ignore_keys", "eval_max_episode_steps", "log_std_scale", "env_timeout"}
+from toolkit.files import user_path
 
 
 # Makes `Config(...)` lay its keywords over the preset, as flags are laid over it. A class's signature and
 # docstring list its settings, for `help` and for completion.
 class _Resolving(type):
+    def __init__(cls, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        # Kept with the class, because a worker gets the class without its module.
+        cls._script = script_of(sys.modules.get(cls.__module__))
+
     @property
     def __signature__(cls) -> inspect.Signature:
         kind = inspect.Parameter.KEYWORD_ONLY
@@ -63,9 +59,13 @@ class _Resolving(type):
             defaults = settings_of(cls)
             env = given.get("env", defaults["env"].default)
             name = given.get("preset", defaults["preset"].default)
-            given["preset"], preset = pick_preset(cls.presets or cls.recipe, name, env)  # type: ignore[attr-defined]
+            given["preset"], preset = pick_preset(*_preset_sources(cls), name, env)
             beneath = check_all(cls, preset | _cloned_network(cls, given.get("init_from")))
         return super().__call__(**layered(beneath, given))
+
+
+def _preset_sources(config_class: Any) -> tuple[str, str | None]:
+    return config_class.presets or config_class.recipe, config_class._script
 
 
 def _settings(config_class: type) -> list[Setting]:
@@ -74,16 +74,27 @@ def _settings(config_class: type) -> list[Setting]:
 
 def _cloned_network(config_class: type, run: str | None) -> dict[str, Any]:
     """A run that starts from a `bc` run has its network, or the clone's weights would mean something else."""
-    path = user_path(run or "")
-    folder = (
-        path if path.is_dir() else path.parent.parent if path.parent.name == "checkpoints" else path.parent
-    )
-    stored = read_toml(folder / "config.toml") if run and (folder / "config.toml").is_file() else {}
-    if not {"data", "validation"} <= stored.keys():
+    if not run:
         return {}
-    shared = settings_of(NetworkSettings).keys() & settings_of(config_class).keys() & stored.keys()
-    # Code is imported only if the user names it again.
-    return {n: stored[n] for n in shared if "reward" not in n and not settings_of(NetworkSettings)[n].code}
+    folder = user_path(run)
+    if not folder.is_dir():
+        folder = folder.parent.parent if folder.parent.name == "checkpoints" else folder.parent
+    stored = read_toml(folder / "config.toml") if (folder / "config.toml").is_file() else {}
+    if not lends_network(stored):
+        return {}
+    lent = {}
+    for name, declared in settings_of(NetworkSettings).items():
+        # Code is imported only if the user names it again.
+        if (
+            name in stored
+            and name in settings_of(config_class)
+            and "reward" not in name
+            and not declared.code
+        ):
+            lent[name] = stored[name]
+    if not lent.get("layer_norm"):
+        lent.pop("layer_norm", None)  # a preset may want it for its critics
+    return lent
 
 
 def _read_settings(config_class: type, path: str | Path) -> dict[str, Any]:
@@ -92,14 +103,16 @@ def _read_settings(config_class: type, path: str | Path) -> dict[str, Any]:
         values = check_all(config_class, values)
     except InputError as error:
         raise InputError(f"In {path}: {error}") from None
-    is_a_runs = values.get("preset") == "none" and values.keys() >= _IN_EVERY_RUN
-    return with_older_defaults(config_class, values) if is_a_runs else values
+    return settings_of_run(config_class, values) if is_from_a_run(values) else values
 
 
-def with_older_defaults(config_class: type, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A run that was stored before a setting existed goes on as it was."""
-    older = {name: own.before for name, own in settings_of(config_class).items() if own.before is not None}
-    return older | dict(stored)
+def settings_of_run(config_class: type, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run cannot store a Python object. Where that was a setting's default, the default is used again."""
+    values = upgraded(config_class, stored)
+    for name, declared in settings_of(config_class).items():
+        if is_placeholder(values.get(name)) and values[name] == simplified(declared.default):
+            values[name] = declared.default
+    return values
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -109,24 +122,15 @@ class BaseConfig(RecordSettings, MachineSettings, TrainingSettings, EnvSettings,
     recipe: ClassVar[str] = "custom"
     """Stored with each run, which only a recipe of the same name may resume."""
     presets: ClassVar[str | None] = None
-    """Another recipe's name, to use its presets."""
+    """A built-in recipe's name, to have its presets as well as those in the TOML file beside yours."""
+    without: ClassVar[Mapping[str, str]] = {}
+    """The shared flags that make no sense in this recipe, each with the reason that its user is given."""
+    _script: ClassVar[str | None]
 
     @classmethod
     def from_file(cls, path: str | Path, **given: Any) -> Self:
         """The config in a TOML file, with `given` laid over it."""
         return cls(**layered(_read_settings(cls, path), check_all(cls, given)))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RunConfig(NavigationSettings, OptimizerSettings, NetworkSettings, BaseConfig):
-    """Base of the `Config` of a recipe that trains the built-in `ActorCritic` with a `Learner`."""
-
-    entropy: float = setting(0.0, "Weight of the entropy bonus.", least=0)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class AgentConfig(BaseConfig, CollectorSettings):
-    """Base of the `Config` of a recipe with its own networks and update: env, collector and run alone."""
 
 
 def stored_settings(config: BaseConfig) -> dict[str, Any]:
@@ -139,7 +143,7 @@ def _stored(value: Any) -> Any:
     """A setting's own type makes a tuple or a path of it again."""
     if isinstance(value, tuple | list):
         return [_stored(item) for item in value]
-    return exactly(str(value) if isinstance(value, Path) else value)
+    return to_stored(str(value) if isinstance(value, Path) else value)
 
 
 def asked_ranks(config: BaseConfig) -> int | None:
@@ -149,22 +153,32 @@ def asked_ranks(config: BaseConfig) -> int | None:
 
 def without_effect(config: BaseConfig, run: Any, stored: Mapping[str, Any] | None) -> Iterator[str]:
     """A sentence for each setting that the user changed in vain. `stored` are those of a resumed run."""
-    beneath = from_stored(dict(stored or presets_of(config.presets or config.recipe).get(config.preset, {})))
-    beneath |= {} if stored else _cloned_network(type(config), config.init_from)
+    if stored:
+        beneath = upgraded(type(config), from_stored(dict(stored)))
+    else:
+        _, preset = pick_preset(*_preset_sources(type(config)), config.preset, config.env)
+        beneath = from_stored(preset) | _cloned_network(type(config), config.init_from)
     for name, declared in settings_of(type(config)).items():
-        is_given = to_stored(getattr(config, name)) != to_stored(beneath.get(name, declared.default))
+        is_given = simplified(getattr(config, name)) != simplified(beneath.get(name, declared.default))
         if is_given and declared.ignored and (reason := declared.ignored(config, run)):
             yield f"{flag(name)} has no effect, because {reason}."
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _NamesCode(NetworkSettings, RecordSettings, EnvSettings):
+    """The groups that have settings which may name code."""
+
+
 def require_trust(
-    stored: Mapping[str, Any], given: Mapping[str, Any], trust_code: bool, config_class: type = RunConfig
+    stored: Mapping[str, Any], given: Mapping[str, Any], trust_code: bool, config_class: type = _NamesCode
 ) -> None:
     """Refuse to import code that only a stored run names."""
     for name in (name for name, declared in settings_of(config_class).items() if declared.code):
         value = stored.get(name)
         code = [
-            entry for entry in (value if isinstance(value, list | tuple) else [value]) if ":" in str(entry)
+            entry
+            for entry in (value if isinstance(value, list | tuple) else [value])
+            if ":" in str(entry) and not callable(entry)
         ]
         if code and name not in given and not trust_code:
             raise InputError(

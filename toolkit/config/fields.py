@@ -76,6 +76,7 @@ class Setting:
     ignored: Ignored | None = None
     before: Any = None
     group: str = ""
+    is_hidden: bool = False
 
     def check(self, value: Any) -> Any:
         """`value` as this setting's type. Text, as flags give it, is parsed."""
@@ -131,7 +132,24 @@ def settings_of(config_class: type) -> dict[str, Setting]:
         default = field.default_factory() if callable(field.default_factory) else field.default
         group = vars(owners[-1]).get("_title", "Algorithm")
         settings[field.name] = Setting(field.name, hints[field.name], default, **metadata, group=group)
+    for name, reason in reasons_against(config_class).items():
+        if name in settings:  # a base has it, so stored runs do too
+            ignored = functools.partial(_always, reason)
+            settings[name] = dataclasses.replace(settings[name], ignored=ignored, is_hidden=True)
     return settings
+
+
+def reasons_against(config_class: type) -> Mapping[str, str]:
+    return getattr(config_class, "without", {})
+
+
+def _always(reason: str, config: Any, run: Any) -> str:
+    return reason
+
+
+def refuse_with_reason(name: str, reasons: Mapping[str, str]) -> None:
+    if name in reasons:
+        raise InputError(f"This recipe has no {flag(name)}, because {reasons[name]}.")
 
 
 def check_all(config_class: type, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,6 +158,7 @@ def check_all(config_class: type, values: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in values.items():
         name = next((own for own in settings if own.lower() == key.lower().replace("-", "_")), key)
         if name not in settings:
+            refuse_with_reason(name, reasons_against(config_class))
             raise InputError(
                 f"There is no setting {key!r}.{hint_for(name, settings) or suggest(name, settings)}"
             )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn, TypeVar
 
 from toolkit.config.base import BaseConfig
-from toolkit.config.fields import Setting, flag, settings_of
+from toolkit.config.fields import Setting, flag, refuse_with_reason, settings_of
 from toolkit.config.foreign import hint_for
 from toolkit.errors import InputError, suggest
 
@@ -15,7 +15,12 @@ FILE = Setting("config", str | None, None, "A TOML file of settings. Flags win o
 
 
 def parse_flags(config_class: type[ConfigT], arguments: Sequence[str], program: str) -> ConfigT:
-    given = given_flags([*settings_of(config_class).values(), FILE], arguments, program)
+    settings = settings_of(config_class)
+    for word in arguments:
+        name = word.partition("=")[0].removeprefix("--").replace("-", "_")
+        if word.startswith("--") and name not in settings:
+            refuse_with_reason(name, config_class.without)
+    given = given_flags([*settings.values(), FILE], arguments, program)
     file = given.pop("config", None)
     return config_class.from_file(file, **given) if file else config_class(**given)
 
@@ -28,6 +33,8 @@ def given_flags(settings: Sequence[Setting], arguments: Sequence[str], program: 
         if setting.group not in groups:
             groups[setting.group] = parser.add_argument_group(setting.group)
         text = f"{setting.help} (default: {shown_default(setting)})".replace("%", "%%")
+        if setting.is_hidden:
+            text = argparse.SUPPRESS
         groups[setting.group].add_argument(flag(setting.name), help=text, **_form(setting))
     return vars(parser.parse_args(list(_normalized(settings, arguments, program))))
 

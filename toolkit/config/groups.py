@@ -1,4 +1,4 @@
-"""The settings that recipes share, in the groups that `--help` shows. Each fact about one is stated here."""
+"""The shared settings of envs, collection and the run, in the groups that `--help` shows."""
 
 import os
 import re
@@ -9,18 +9,15 @@ from typing import Any, ClassVar, Literal
 from toolkit.config.fields import setting
 from toolkit.errors import InputError
 
-_NameOrCallable = str | Callable[..., Any]
-Env = _NameOrCallable
+NameOrCallable = str | Callable[..., Any]
+Env = NameOrCallable
 """The type of `env`, for a `Config` that changes its default."""
-Activation = Literal["tanh", "relu", "leaky-relu", "elu", "sigmoid"]
-"""The type of each entry of `activation`."""
-Optimizer = Literal["adam", "rmsprop", "rmsprop-tf", "adagrad", "sgd"]
-"""The type of `optimizer`."""
 CollectorName = Literal["async", "sync", "inline", "server", "ray", "device", "torchrl"]
 """The type of `collector`, for a `Config` that changes its default."""
 
 
 StopOn = Literal["recent", "running", "eval"]
+ATARI_FRAME_SIZE = 84
 
 
 def _never_stops(config: Any, run: Any) -> str | bool:
@@ -29,25 +26,13 @@ def _never_stops(config: Any, run: Any) -> str | bool:
     return config.stop_at is None and "there is no --stop-at"
 
 
-def _not_towers(config: Any, run: Any) -> str | bool:
-    return config.network != "towers" and "--network is not towers"
-
-
-def _no_core(config: Any, run: Any) -> str | bool:
-    return config.core == "mlp" and "--core is mlp"
-
-
-def _no_box(config: Any, run: Any) -> str | bool:
-    return not run.env.spaces.continuous and "the env has no Box actions"
-
-
 def _no_gpu(config: Any, run: Any) -> str | bool:
     return run.device.type != "cuda" and "the run is on the CPU"
 
 
 def _no_workers(config: Any, run: Any) -> str | bool:
     collector = getattr(config, "collector", None)
-    return collector in ("inline", "device") and f"--collector {collector} has no workers"
+    return collector in ("inline", "device", "thread") and f"--collector {collector} has no workers"
 
 
 def _no_local_workers(config: Any, run: Any) -> str | bool:
@@ -77,17 +62,17 @@ class EnvSettings(Group):
     actions: int | None = setting(
         None, "How many actions a plain env has, if it does not say.", least=1, most=10_000_000
     )
-    wrappers: tuple[_NameOrCallable, ...] = setting(
+    wrappers: tuple[NameOrCallable, ...] = setting(
         (), "Gymnasium's by name, or module:Name; arguments as 'Name(key=value)'.", changeable=True, code=True
     )
     frame_stack: int = setting(1, "Show this many of the last observations.", least=1, most=1_000)
     atari: bool = setting(False, "Skip four frames, and make them small and grey.")
-    frame_size: int = setting(
-        84,
-        "Height and width of those frames.",
+    frame_size: int | None = setting(
+        None,
+        "Shrink every image to this height and width. With --atari, 84 by default.",
         least=16,
-        most=210,
-        ignored=lambda config, run: not config.atari and "there is no --atari",
+        most=10_000,
+        ignored=lambda config, run: not run.env.spaces.has_images and "the env has no images",
     )
     vectorized: bool = setting(False, "Use the env's native vector form.", changeable=True)
     env_backend: Literal["gymnasium", "envpool"] = setting(
@@ -102,7 +87,15 @@ class EnvSettings(Group):
         changeable=True,
         role="incidental",
     )
+    info_keys: tuple[str, ...] = setting(
+        (), 'Numbers in info to keep for each step, in the batch under ("next", "info", KEY).'
+    )
     max_episode_steps: int | None = setting(None, "Cut episodes at this length.", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.atari and self.frame_size is None:
+            object.__setattr__(self, "frame_size", ATARI_FRAME_SIZE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,86 +104,6 @@ class NavigationSettings(Group):
 
     scenes: str | None = setting(None, "A folder of .h5 scenes.", changeable=True)
     targets: tuple[str, ...] = setting((), "scene:id,id for each scene.", changeable=True)
-
-
-@dataclass(frozen=True, kw_only=True)
-class NetworkSettings(Group):
-    _title = "Network"
-
-    network: _NameOrCallable = setting(
-        "towers", "towers, siamese, or your own as module:callable.", changeable=True, code=True
-    )
-    encoder: _NameOrCallable | None = setting(
-        None, "Your own encoder, as module:callable.", changeable=True, code=True
-    )
-    critic_keys: tuple[str, ...] = setting((), "Observation keys that only the critic sees.")
-    scene_heads: bool = setting(
-        True,
-        "Give each scene its own head of the siamese network.",
-        ignored=lambda config, run: config.network != "siamese" and "--network is not siamese",
-    )
-    hidden: tuple[int, ...] = setting(
-        (64, 64),
-        "Widths of the hidden layers.",
-        least=1,
-        most=65_536,
-        ignored=lambda config, run: config.network not in ("towers", "siamese") and "--network is your own",
-    )
-    activation: tuple[Activation, ...] = setting(
-        ("tanh",), "One for all hidden layers, or one for each.", ignored=_not_towers
-    )
-    core: Literal["mlp", "gru", "lstm"] = setting("mlp", "A recurrent core after the hidden layers.")
-    core_size: int = setting(64, "Width of the recurrent core.", least=1, most=65_536, ignored=_no_core)
-    core_layers: int = setting(1, "Layers of the recurrent core.", least=1, most=100, ignored=_no_core)
-    head_hidden: tuple[int, ...] = setting(
-        (), "Widths of ReLU layers after the core.", least=1, most=65_536, ignored=_not_towers
-    )
-    shared_std: bool = setting(False, "One standard deviation for all Gaussian actions.", ignored=_no_box)
-    squash_mean: bool = setting(False, "Pass the Gaussian's mean through tanh.", ignored=_no_box)
-    log_std_scale: float = setting(
-        1.0, "Multiplies the log std parameter; less moves it slower.", above=0, ignored=_no_box
-    )
-    log_std: float = setting(
-        0.0, "First log standard deviation of Gaussian actions.", least=-20, most=20, ignored=_no_box
-    )
-    scale_actions: bool = setting(
-        True,
-        "Centre and scale Gaussian actions by their bounds, where those are far from [-1, 1].",
-        before=False,
-    )
-    scale_images: bool = setting(True, "Scale uint8 images by their bounds, and not by 255.", before=False)
-    normalize: bool = setting(True, "Standardise vector observations and scale rewards, as the run goes.")
-    normalize_images: bool = setting(
-        False,
-        "Standardise each pixel, as the run goes. What moves then stands out from a fixed background.",
-        ignored=lambda config, run: (
-            (not run.env.spaces.has_images and "the env has no images")
-            or (config.encoder is not None and "--encoder is your own")
-            or _not_towers(config, run)
-        ),
-    )
-    normalize_rewards: bool = setting(
-        True,
-        "Turn off to have --normalize leave the rewards alone.",
-        ignored=lambda config, run: not config.normalize and "--normalize is off",
-    )
-    reward_clip: float | None = setting(None, "Clip raw rewards to this size for training.", above=0)
-    reward_scale: float = setting(1.0, "Multiplies the rewards that are trained on.", above=0)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if len(self.activation) not in (1, len(self.hidden)) or not self.activation:
-            raise InputError(f"--activation takes one name, or {len(self.hidden)}: one for each of --hidden.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class TeamSettings(Group):
-    _title = "Agents"
-
-    share: bool = setting(True, "Agents with the same spaces share a policy.")
-    critic: Literal["central", "local"] = setting(
-        "central", "central also sees the env's state, or else every agent's observation."
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,36 +133,6 @@ class TrainingSettings(Group):
     gamma: float = setting(0.99, "Discount.", least=0, most=1)
     lr: float = setting(3e-4, "Learning rate.", least=0)
     init_from: str | None = setting(None, "Start from this run's weights, where they fit.", changeable=True)
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptimizerSettings(Group):
-    """What a `Learner` reads. Add it to the bases of an `AgentConfig` to use one."""
-
-    _title = "Optimiser"
-
-    optimizer: Optimizer = setting("adam", "rmsprop-tf starts its average at 1, with epsilon in the root.")
-    lr_schedule: Literal["constant", "linear"] = setting("constant", "linear falls to 0 at --frames.")
-    optimizer_eps: float = setting(
-        1e-5,
-        "Added to the optimiser's denominator.",
-        above=0,
-        ignored=lambda config, run: config.optimizer == "sgd" and "--optimizer is sgd",
-    )
-    rmsprop_alpha: float = setting(
-        0.99,
-        "Decay of RMSprop's average.",
-        least=0,
-        most=1,
-        ignored=lambda config, run: "rmsprop" not in config.optimizer and "--optimizer is not rmsprop",
-    )
-    max_grad_norm: float = setting(0.5, "Clip the gradient to this norm; 0 does not clip.", least=0)
-    precision: Literal["auto", "float32", "bfloat16", "bf16"] = setting(
-        "auto",
-        "Of the network during updates; auto is bfloat16 (or bf16) where that is known to be faster.",
-        changeable=True,
-        before="float32",
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -344,6 +227,15 @@ class RecordSettings(Group):
         super().__post_init__()
         if self.resume and not self.out:
             raise InputError("--resume needs --out, the folder to continue in.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankSettings(Group):
+    """Add it to a `Config`'s bases, pass `train` to `Run`, and give each part `run.ranks`."""
+
+    _title = "Machine"
+
+    ranks: int = setting(1, "Learner processes, one for each GPU.", least=1, most=1024, changeable=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Importing the code that a user names as `module:attribute` or `file.py:attribute`."""
 
+import ast
 import functools
 import hashlib
 import importlib
@@ -8,6 +9,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from types import ModuleType
@@ -15,8 +17,9 @@ from typing import Any
 
 import cloudpickle
 
-from toolkit.config.files import to_stored, user_path
+from toolkit.config.toml import simplified
 from toolkit.errors import InputError, suggest
+from toolkit.files import user_path
 
 
 def import_module(where: str, flag: str) -> ModuleType:
@@ -49,10 +52,50 @@ def name_of(function: Callable[..., Any]) -> str:
     module, file = getattr(function, "__module__", ""), home.get("__file__")
     file = file or getattr(sys.modules.get(module), "__file__", None)
     if not name.isidentifier() or not file:
-        return to_stored(function)
-    if Path(file).resolve().parent == Path(str(resources.files("toolkit.recipes"))).resolve():
+        return simplified(function)
+    if Path(file).resolve().parent == _recipes_folder():
         return f"toolkit.recipes.{Path(file).stem}:{name}"  # also when it runs as a script
     return f"{module}:{name}" if "." in module else f"{os.path.abspath(file)}:{name}"
+
+
+def script_of(module: ModuleType | None) -> str | None:
+    """The file of a user's module. The toolkit's own modules, and a notebook, have none."""
+    file = getattr(module, "__file__", None)
+    if not file or not _is_file(file):
+        return None
+    folder = Path(file).resolve().parent
+    is_ours = folder == _recipes_folder() or folder.is_relative_to(Path(__file__).resolve().parent.parent)
+    return None if is_ours else os.path.abspath(file)
+
+
+def defines_recipe(file: str) -> bool:
+    """Whether a script has a `Config` and a `train` of its own. It is read, and not run."""
+    with suppress(OSError, SyntaxError, ValueError):
+        names = {getattr(node, "name", None) for node in ast.parse(Path(file).read_bytes()).body}
+        return names >= {"Config", "train"}
+    return False
+
+
+def open_recipe(recipe: str | ModuleType) -> Any:
+    """A built-in one by its name, or a user's by its file or as a module."""
+    module = recipe
+    if isinstance(recipe, str) and _is_file(recipe):
+        module = import_module(recipe, "RECIPE")
+    elif (
+        isinstance(recipe, str)
+        and recipe.isidentifier()
+        and importlib.util.find_spec(f"toolkit.recipes.{recipe}")
+    ):
+        module = importlib.import_module(f"toolkit.recipes.{recipe}")
+    if not (hasattr(module, "Config") and hasattr(module, "train")):
+        raise InputError(
+            f"{recipe} is not a recipe. See `toolkit list`, or name a file with Config and train."
+        )
+    return module
+
+
+def _recipes_folder() -> Path:
+    return Path(str(resources.files("toolkit.recipes"))).resolve()
 
 
 def callables_in(module: ModuleType) -> list[str]:

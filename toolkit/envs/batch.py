@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 
 from toolkit.envs.attributes import set_attributes
-from toolkit.envs.figures import Episode, Figures
+from toolkit.envs.figures import Episode, Figures, StepNumbers
 from toolkit.envs.generators import OwnGenerators
 from toolkit.envs.masks import MaskReader, mask_reader
 from toolkit.envs.scores import TASK_REWARD
@@ -30,6 +30,7 @@ class Step(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     played: np.ndarray | None = None  # where not all envs take every step, which did
+    info: Mapping[str, np.ndarray] = {}  # the numbers under --info-keys
 
 
 class EnvBatch:
@@ -47,7 +48,10 @@ class EnvBatch:
         self._returns, self.lengths = [0.0] * self.size, [0] * self.size
         self.starts: list[Start] = [None] * self.size
         self._episodes: list[Episode] = []
-        self._figures = Figures(self.size, source.info_sum, warns=not (first_index or source.evaluates))
+        warns = not (first_index or source.evaluates)
+        self._figures = Figures(self.size, source.info_sum, warns)
+        self._numbers = StepNumbers(source.info_keys, warns)
+        self.last_numbers = self._numbers.blank(self.size)
         self.observations = self.spaces.empty_observations(self.size)
         self.is_init = np.ones(self.size, bool)
         self._envs: list[Any] = []
@@ -97,6 +101,7 @@ class EnvBatch:
         rewards = np.zeros(self.size, np.float32)
         terminated, truncated = np.zeros((2, self.size), bool)
         ended: dict[int, int | None] = {}
+        numbers = self.last_numbers = self._numbers.blank(self.size)
         write, returns, lengths = self.spaces.write_observation, self._returns, self.lengths
         for row in range(self.size) if rows is None else rows:
             lengths[row] += 1
@@ -104,6 +109,8 @@ class EnvBatch:
                 observation, reward, is_terminal, is_cut, info = self._envs[row].step(env_actions[row])
                 write(observation, observations, row)
                 rewards[row] = reward = float(reward)
+                if numbers:
+                    self._numbers.write(info, numbers, row, is_terminal or is_cut)
                 if (read_mask := self._mask_readers[row]) and not (is_terminal or is_cut):
                     observations[MASK][row] = self.spaces.mask_row(read_mask(observation, info))
                 elif read_mask and not is_terminal:
@@ -119,11 +126,11 @@ class EnvBatch:
             if is_terminal or is_cut:
                 terminated[row], truncated[row], ended[row] = is_terminal, is_cut, None
                 self._episodes.append(self.episode(row, info))
-        self._require_usable({"reward": rewards, **observations}, True)
+        self._require_usable({**numbers, "reward": rewards, **observations}, True)
         self.observations, self.is_init = observations, np.zeros(self.size, bool)
         if ended and reset:
             self.reset(ended)
-        return Step(observations, rewards, terminated, truncated)
+        return Step(observations, rewards, terminated, truncated, info=numbers)
 
     def replay(self, starts: Sequence[Start], actions: Sequence[np.ndarray], expected: Arrays) -> bool:
         """Play each env's episode again from its start. Returns whether all arrive at `expected`."""

@@ -1,12 +1,12 @@
 """The numbers in an env's `info`, as an episode's figures."""
 
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from toolkit.errors import notice, suggest
+from toolkit.errors import InputError, notice, suggest
 
 Episode = dict[str, float]
 _OUR_FIGURES = {"return", "length", "episodes", "returns", "return_mean", "return_std", "length_mean"}
@@ -61,9 +61,37 @@ class Figures:
         # A key may come only on the steps when something happens, so its absence is a sum of 0.
         missing = [key for key in self.summed if not any(is_summed(name, [key]) for name in self._seen)]
         for key in missing if self._warns else ():
-            notice(
-                f"warning: --info-sum {key}: the first episode's info had no such number.{suggest(key, last)}"
-            )
+            warn_of_missing("--info-sum", key, last)
         self._warns = False
         figures = last | dict.fromkeys(missing, 0.0) | self._seen | self._sums[row]
         return {logged_as(name): value for name, value in figures.items()}
+
+
+class StepNumbers:
+    """The numbers under `--info-keys`, for each of some envs. A step whose info lacks a key has 0."""
+
+    def __init__(self, keys: Sequence[str], warns: bool) -> None:
+        self.keys = keys
+        self._unseen = set(keys) if warns else set()
+
+    def blank(self, size: int) -> dict[str, np.ndarray]:
+        return {key: np.zeros(size, np.float32) for key in self.keys}
+
+    def write(self, info: Mapping[Any, Any], into: Mapping[str, np.ndarray], row: int, is_last: bool) -> None:
+        found = dict(entries(info))
+        for key in self.keys:
+            if key in found:
+                if (number := as_number(found[key])) is None:
+                    raise InputError(
+                        f"--info-keys: info has {key}={found[key]!r:.40}, which is not one number."
+                    )
+                into[key][row] = number
+                self._unseen.discard(key)
+        if is_last:
+            for key in sorted(self._unseen):
+                warn_of_missing("--info-keys", key, found)
+            self._unseen = set()
+
+
+def warn_of_missing(flag: str, key: str, known: Iterable[str]) -> None:
+    notice(f"warning: {flag} {key}: the first episode's info had no such number.{suggest(key, known)}")

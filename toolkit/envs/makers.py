@@ -13,8 +13,8 @@ from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase
 
 from toolkit.config.user_code import callables_in, import_callable, import_module
-from toolkit.envs.from_sb3 import VectorFromSB3, is_vec_env
-from toolkit.envs.from_torchrl import VectorFromTorchRL
+from toolkit.envs.adapters.from_sb3 import VectorFromSB3, is_vec_env
+from toolkit.envs.adapters.from_torchrl import VectorFromTorchRL
 from toolkit.errors import InputError, missing_extra, require_extra, suggest
 
 _EXTRAS = ("box2d", "mujoco")

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from toolkit.envs.adapters.single import batched, info_of
 from toolkit.envs.batch import EnvBatch, Step
 from toolkit.envs.scores import TASK_REWARD
-from toolkit.envs.single import batched, info_of
 from toolkit.envs.source import EnvSource
 from toolkit.spaces import MASK, Arrays
 
@@ -48,9 +48,14 @@ class VectorBatch(EnvBatch):
         self._returns = (self._returns + np.where(played, infos.pop(TASK_REWARD, rewards), 0)).tolist()
         self.lengths = (self.lengths + played).tolist()
         final = {key: array.copy() for key, array in now.items()} if ended.any() else now
-        for row in np.flatnonzero(played).tolist() if self._figures.summed else ():
-            info = info_of(infos, row)
-            self._figures.add(row, (ended[row] and info.get("final_info")) or info)
+        numbers = self._numbers.blank(self.size)
+        if numbers or self._figures.summed:
+            for row in np.flatnonzero(played).tolist():
+                info = info_of(infos, row)
+                if ended[row]:
+                    info = info.get("final_info") or info
+                self._figures.add(row, info)
+                self._numbers.write(info, numbers, row, ended[row])
         for row in np.flatnonzero(ended).tolist():
             info = info_of(infos, row)
             if self._mode is AutoresetMode.SAME_STEP:
@@ -58,7 +63,7 @@ class VectorBatch(EnvBatch):
                 if MASK in final:
                     final[MASK][row] = True  # the one that came is the next episode's
             self._episodes.append(self.episode(row, info.get("final_info") or info))
-        self._require_usable({"reward": rewards, **final}, ~ended)
+        self._require_usable({**numbers, "reward": rewards, **final}, ~ended)
         for row in np.flatnonzero(ended).tolist():
             self._returns[row], self.lengths[row] = 0.0, 0
             self._figures.reset(row)
@@ -66,7 +71,7 @@ class VectorBatch(EnvBatch):
             fresh = self._arrays(*self._vector.reset(options={"reset_mask": ended}))
             for key, array in now.items():
                 array[ended] = fresh[key][ended]
-        step = Step(final, rewards.astype(np.float32), terminated | ~played, truncated & played)
+        step = Step(final, rewards.astype(np.float32), terminated | ~played, truncated & played, info=numbers)
         self.observations, self.is_init = now, ended
         if self._mode is AutoresetMode.NEXT_STEP:
             self.is_init, self._resetting = ~played, ended

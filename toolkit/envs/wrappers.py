@@ -9,22 +9,28 @@ from typing import Any
 
 import gymnasium
 
+from toolkit.config.groups import ATARI_FRAME_SIZE
 from toolkit.config.literals import parse_literal, split_values
 from toolkit.config.user_code import import_callable
-from toolkit.envs.atari import preprocessed
+from toolkit.envs.adapters.atari import preprocessed
+from toolkit.envs.shrinking import ShrinkImages
 from toolkit.errors import InputError, missing_extra, suggest
 
 Wrapper = Callable[[gymnasium.Env], gymnasium.Env]
 
 
 def resolve_wrappers(
-    named: Sequence[str | Wrapper], frame_stack: int, atari: bool, frame_size: int
+    named: Sequence[str | Wrapper], frame_stack: int, atari: bool, frame_size: int | None
 ) -> list[Wrapper]:
-    """From the innermost: Atari preprocessing, the named wrappers in order, and frame stacking."""
+    """From the innermost: Atari preprocessing, the named wrappers in order, shrinking, and stacking."""
     if atari and not importlib.util.find_spec("cv2"):
         raise missing_extra("--atari", "atari")
-    wrappers: list[Wrapper] = [functools.partial(preprocessed, frame_size)] if atari else []
+    wrappers: list[Wrapper] = (
+        [functools.partial(preprocessed, frame_size or ATARI_FRAME_SIZE)] if atari else []
+    )
     wrappers += [_parse(entry) if isinstance(entry, str) else entry for entry in named]
+    if frame_size and not atari:
+        wrappers.append(functools.partial(ShrinkImages, size=frame_size))
     if frame_stack > 1:
         wrappers.append(functools.partial(_stacked, frame_stack))
     return wrappers

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 from gymnasium.utils.env_checker import check_env as gymnasium_check
+from torch import nn
 
 from toolkit.config import RunConfig
 from toolkit.envs import EnvSource
+from toolkit.envs.adapters.from_pettingzoo import FromPettingZoo
 from toolkit.envs.figures import Episode, as_number, entries, is_summed, logged_as
-from toolkit.envs.from_pettingzoo import FromPettingZoo
 from toolkit.envs.vector import make_batch
 from toolkit.errors import printable
 from toolkit.models import ActorCritic, Team
@@ -29,6 +30,7 @@ from toolkit.spaces import MASK, Spaces
 from toolkit.spaces.team import TeamSpaces
 
 _MOST_STEPS, _MOST_SECONDS = 3_000, 3.0
+_MANY_INPUTS = 20_000
 
 
 @dataclass
@@ -62,7 +64,9 @@ def check_env(env: str | Callable[..., Any], **settings: Any) -> EnvReport:
     if isinstance(spaces, TeamSpaces):
         report.facts |= _of_team(spaces, mappo.Config(env=env, preset="none", **settings))
     else:
-        report.facts |= _of_agent(spaces, ActorCritic.from_config(spaces, config))
+        model = ActorCritic.from_config(spaces, config)
+        report.facts |= _of_agent(spaces, model)
+        report.warnings += _wide_layers(model)
     try:
         _play(source, config.env_timeout, report)
     except Exception as error:
@@ -79,6 +83,17 @@ def _of_agent(spaces: Spaces, model: ActorCritic) -> dict[str, str]:
         "Actions": _one_line(spaces.action_space) + (", masked" if spaces.masked else ""),
         "Network": f"{sum(p.numel() for p in model.parameters()):,} parameters\n{model.network}",
     }
+
+
+def _wide_layers(model: ActorCritic) -> list[str]:
+    layers = [part for part in model.modules() if isinstance(part, nn.Linear)]
+    if (widest := max((layer.in_features for layer in layers), default=0)) < _MANY_INPUTS:
+        return []
+    if model.spaces.has_images:
+        fix = "Shrink the images with --frame-size 84"
+    else:
+        fix = "If the observation is a picture, give it as uint8 and use --frame-size. Or else use --encoder"
+    return [f"A layer has {widest:,} inputs, so it will be slow and need many frames. {fix}."]
 
 
 def _of_team(spaces: TeamSpaces, config: RunConfig) -> dict[str, str]:

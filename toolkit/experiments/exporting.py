@@ -17,14 +17,15 @@ from tensordict import TensorDict
 
 from toolkit.config.fields import Setting
 from toolkit.errors import InputError, require_extra
-from toolkit.experiments.outputs import draft_of, output_file
+from toolkit.experiments.outputs import output_draft, output_file
 from toolkit.experiments.tables import aligned
 from toolkit.graphs import unchecked_distributions
+from toolkit.models.actor import Actor
 from toolkit.models.deployed import Deployed, action_name
 from toolkit.models.policy import normalized_arrays
-from toolkit.run.folder import open_checkpoint
-from toolkit.run.stored import stored_model, stored_normalizers, with_own_code
+from toolkit.run.loading import stored_model, stored_normalizers, with_own_code
 from toolkit.spaces import MASK, Arrays, Leaf
+from toolkit.store.folder import open_checkpoint
 
 _BATCH_SIZES, _STEPS, _TOLERANCE = (1, 2, 29), 4, 1e-4
 _OPSET = 20  # so that a newer torch does not ask more of a runtime
@@ -83,7 +84,7 @@ def export(
     policy.also = tuple(dict.fromkeys(Setting("with", kind, ()).check(also)))
     generator = np.random.default_rng(0)
     inputs = _random_inputs(policy, 3, generator)
-    with draft_of(path) as draft:
+    with output_draft(path) as draft:
         with torch.no_grad(), _quiet(), unchecked_distributions():
             names = list(policy(_tensors(inputs)))
             try:
@@ -134,7 +135,7 @@ def _write_program(program: Any, inputs: list[str], outputs: list[str], path: Pa
 
 def _check(policy: Deployed, runner: Runner, size: int, generator: np.random.Generator) -> int:
     """Plays both side by side, each with its own recurrent state. Returns how many rows it compared."""
-    spaces, acting, checked = policy.agent.spaces, policy.agent.acting(size), 0
+    spaces, acting, checked = policy.agent.spaces, Actor(policy.agent, size), 0
     carried: Arrays = {}
     for _ in range(_STEPS):
         inputs = _random_inputs(policy, size, generator)

@@ -1,12 +1,11 @@
 """The files that commands write for the user."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from toolkit.config.files import user_path
 from toolkit.errors import InputError
+from toolkit.files import draft_of, user_path
 
 
 def output_file(to: str | Path, suffixes: Sequence[str]) -> Path:
@@ -19,17 +18,12 @@ def output_file(to: str | Path, suffixes: Sequence[str]) -> Path:
 
 
 @contextmanager
-def draft_of(path: Path) -> Iterator[Path]:
+def output_draft(path: Path) -> Iterator[Path]:
     """A name to write to. The file replaces `path` only if the block ends well."""
-    path = path.absolute()  # an env may change the working folder
-    draft = path.with_name(f".{os.getpid()}-{path.name.lower()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.touch()
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
-    try:
+    with draft_of(path) as draft:
+        try:
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            draft.touch()
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
         yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

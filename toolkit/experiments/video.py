@@ -18,15 +18,15 @@ from PIL import Image, ImageDraw
 from toolkit.config.fields import Setting
 from toolkit.envs.batch import EnvBatch
 from toolkit.errors import InputError, missing_extra, notice, require_extra
-from toolkit.experiments.outputs import draft_of, output_file
+from toolkit.experiments.outputs import output_draft, output_file
 from toolkit.models import Agent
 from toolkit.parallel.isolation import env_code, process_kept
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.parallel.watchdog import beat
 from toolkit.run.evaluation import STEP_LIMIT
-from toolkit.run.folder import open_checkpoint
 from toolkit.run.hardware import torch_threads
-from toolkit.run.stored import open_to_play, with_own_code
+from toolkit.run.loading import open_to_play, with_own_code
+from toolkit.store.folder import open_checkpoint
 
 _SHORTEST_SIDE, _MOST_GIF_FRAMES, _MOST_GIF_FPS, _SHOWN_STEPS = 256, 3_000, 50, 60
 
@@ -61,7 +61,7 @@ def record_video(
     seeds = [derive_seed(settings["seed"], Stream.EVALUATION, index) for index in range(episodes)]
     generator = np.random.default_rng(derive_seed(settings["seed"], Stream.EVALUATION_ACTIONS))
     with (
-        draft_of(path) as draft,
+        output_draft(path) as draft,
         process_kept(),
         env_code("The env", settings["env_timeout"]),
         torch_threads(1),

@@ -93,7 +93,9 @@ class Compiled(Opaque):
         assert self._peers is not None
         if self._is_rehearsing:
             return cut(value, weight)
-        return self._peers.mean(value if weight is None else value * weight / self._peers.mean(weight))
+        if weight is not None:  # every peer's may be 0
+            value = value * weight / self._peers.mean(weight).clamp_min(1e-12)
+        return self._peers.mean(value)
 
     def forget(self) -> None:
         """Trace anew at the next call."""

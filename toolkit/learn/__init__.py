@@ -1,5 +1,6 @@
 """Advantages, optimisers and the update step."""
 
+from toolkit.config.bases import OffPolicyConfig
 from toolkit.learn.advantages import (
     add_values,
     explained_variance,
@@ -7,9 +8,11 @@ from toolkit.learn.advantages import (
     returns_to_go,
     standardize,
 )
+from toolkit.learn.buffers import ReplayMemory, batch_buffer, passes
+from toolkit.learn.features import add_features
 from toolkit.learn.learner import Learner
-from toolkit.learn.off_policy import OffPolicyConfig, Replay
-from toolkit.learn.replay import ReplayMemory, batch_buffer, passes
+from toolkit.learn.optimizer import make_optimizer
+from toolkit.learn.replay import Replay
 from toolkit.learn.update import Update
 
 __all__ = [
@@ -18,10 +21,12 @@ __all__ = [
     "Replay",
     "ReplayMemory",
     "Update",
+    "add_features",
     "add_values",
     "batch_buffer",
     "explained_variance",
     "gae_despite_lag",
+    "make_optimizer",
     "passes",
     "returns_to_go",
     "standardize",

@@ -1,13 +1,15 @@
 """Preparing a batch for TorchRL's advantage estimators."""
 
 import math
+from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 from torchrl.objectives.value.functional import generalized_advantage_estimate, reward2go
 
-from toolkit.models import ActorCritic
+from toolkit.errors import InputError
+from toolkit.models import ActorCritic, TensorDictAgent
 from toolkit.parallel import Ranks
 
 _MOST_IMPORTANCE = 4
@@ -15,13 +17,18 @@ _MOST_NUMBERS_AT_ONCE = 2**21
 
 
 @torch.no_grad()
-def add_values(model: ActorCritic, batch: TensorDict) -> TensorDict:
+def add_values(model: ActorCritic | TensorDictAgent, batch: TensorDict, critic: Any = None) -> TensorDict:
     """A copy of `batch` with scaled rewards, and the values before and after each step.
 
     It is ready for `GAE(value_network=None)`. Where an episode was cut, the next value is that of its real
     final observation. `current_log_prob` is the density that the model now gives each stored action,
     and `current_distribution` is what `KLPENPPOLoss` measures from.
+
+    A `TensorDictAgent` needs its `critic`, a module that writes `state_value`, unless the policy writes that.
+    Its copy also has standardised observations, and so is what its loss must get.
     """
+    if isinstance(model, TensorDictAgent):
+        return _with_own_critic(model, batch, model.policy if critic is None else critic)
     batch = batch.copy()
     after = batch["next"]
     # A next value is the value of the step after, except at the end of a row or of a cut episode.
@@ -37,12 +44,29 @@ def add_values(model: ActorCritic, batch: TensorDict) -> TensorDict:
     batch["current_log_prob"] = distribution.log_prob(batch["action"])
     batch["current_distribution"] = distribution.packed()
     following = torch.cat([values[:, 1:], values[:, :1]], 1)
-    after["state_value"] = (
-        following.index_put_(where, last_values)
-        if where
-        else last_values.view_as(values).where(unseen.unsqueeze(-1), following)
-    )
+    if where:
+        after["state_value"] = following.index_put_(where, last_values)
+    else:
+        after["state_value"] = last_values.view_as(values).where(unseen.unsqueeze(-1), following)
     after["reward"] = model.scale_rewards(after["reward"])
+    return batch
+
+
+def _with_own_critic(agent: TensorDictAgent, batch: TensorDict, critic: Any) -> TensorDict:
+    if "state_value" not in critic.out_keys:
+        raise InputError("add_values needs a module that writes state_value. Pass yours as critic=.")
+    batch = agent.normalized(batch)
+    after = batch["next"]
+    following = after.copy().set("is_init", torch.zeros_like(batch["is_init"]))
+    # One step at a time, so that a recurrent module goes on from each step's stored state.
+    for side, inputs in ((batch, batch), (after, following)):
+        side["state_value"] = critic(inputs.reshape(-1).copy())["state_value"].reshape(*batch.shape, 1)
+    if "action_log_prob" in batch and hasattr(agent.policy, "get_dist"):
+        steps = batch.reshape(-1).copy()
+        batch["current_log_prob"] = (
+            agent.policy.get_dist(steps).log_prob(steps["action"]).reshape(batch.shape)
+        )
+    after["reward"] = agent.scale_rewards(after["reward"])
     return batch
 
 
@@ -79,10 +103,8 @@ def gae_despite_lag(batch: TensorDict, gamma: float, gae_lambda: float) -> Tenso
     # Traces cut at 1 save frames with discrete actions, and with Gaussian ones they cost score.
     trace = torch.ones_like(ratio) if batch["action"].is_floating_point() else ratio.clamp(max=1)
     # TorchRL's V-trace has no lambda. What follows a step counts as far as the next action is still likely.
-    lambdas, signals = (
-        gae_lambda * trace.roll(-1, 1),
-        (after[key] for key in ("reward", "done", "terminated")),
-    )
+    lambdas = gae_lambda * trace.roll(-1, 1)
+    signals = (after["reward"], after["done"], after["terminated"])
     advantage, _ = generalized_advantage_estimate(gamma, lambdas, values, after["state_value"], *signals)
     corrected = {"advantage": advantage, "value_target": values + trace * advantage}
     corrected |= {

@@ -1,5 +1,6 @@
 """An `Update` that minimises a TorchRL loss with the optimiser that the flags name."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,14 +10,16 @@ from torch import Tensor
 from torchrl.objectives import A2CLoss, KLPENPPOLoss, PPOLoss
 
 from toolkit.config import OptimizerSettings, RunConfig
+from toolkit.config.base import BaseConfig
 from toolkit.learn.advantages import explained_share
-from toolkit.learn.flat_optimizer import FlatOptimizer
 from toolkit.learn.idle import IdleWeights
-from toolkit.learn.objective import LossState, Objective, runs_in_bfloat16
-from toolkit.learn.stepper import Stepper
-from toolkit.learn.update import Minibatch, Update, split
+from toolkit.learn.objective import LossState, Objective
+from toolkit.learn.optimizer import FlatOptimizer
+from toolkit.learn.precision import runs_in_bfloat16
+from toolkit.learn.step_runner import Minibatch, StepRunner, compile_mode, split
+from toolkit.learn.update import Update
 from toolkit.models import ActorCritic, Agent
-from toolkit.models.cores import unrolling
+from toolkit.models.networks.cores import unrolling
 from toolkit.parallel import Ranks
 
 _MASK = ("collector", "mask")
@@ -24,7 +27,7 @@ _LOSS_KEYS = ("action", "action_log_prob", "advantage", "value_target", _MASK)
 _MOST_WEIGHTS_TO_PREPARE_INSIDE = 100_000  # in a graph, `add_values` runs the network on twice the rows
 
 
-class Learner:
+class Learner(Update):
     """Trains `model`, and any parameters of `loss`, with the optimiser, clipping and schedule in `config`.
 
     `updates` is about how many steps the run will take, for `compile="auto"`. With `ranks`, every step
@@ -50,37 +53,42 @@ class Learner:
             raise TypeError(
                 "A Learner needs the optimiser's flags. Add OptimizerSettings to the Config's bases."
             )
-        self._config, self._is_recurrent = config, model.state_size > 0
-        objective = Objective(model, loss, runs_in_bfloat16(config.precision, model))
+        self._is_recurrent = model.state_size > 0
+        self._objective = Objective(model, loss, runs_in_bfloat16(config.precision, model))
         self._loss_state = LossState(loss, model)
         trained = [p for p in [*model.parameters(), *self._loss_state.parameters()] if p.requires_grad]
-        self._keys: list[Any] | None = None
-        if isinstance(model, ActorCritic):
-            critic = model.critic_parameters()
-            if isinstance(loss, PPOLoss | A2CLoss):
-                self._keys = [*model.input_keys, *_LOSS_KEYS, *extra_keys]
-                self._keys += ["current_distribution"] * isinstance(loss, KLPENPPOLoss)
-        else:
-            critic = self._loss_state.parameters()
-        self._optimizer = FlatOptimizer(trained, critic, config)
-        self._gradient = torch.zeros_like(self._optimizer.tensors["weights"])
+        critic = (
+            model.critic_parameters() if isinstance(model, ActorCritic) else self._loss_state.parameters()
+        )
+        self._keys = _keys_read(model, loss, extra_keys)
+        self.optimizer = FlatOptimizer(trained, critic, config)
+        self.optimizer.join_weights()
+        self.stepped = dict(self.optimizer.tensors)
+        """What `apply` steps. In an A3C worker, these are replaced by shared tensors."""
+        self.is_compiled_elsewhere = False
+        self._gradient = torch.zeros_like(self.stepped["weights"])
         is_small = len(self._gradient) <= _MOST_WEIGHTS_TO_PREPARE_INSIDE
         self._inside = prepare if is_small else None
         self._outside = None if is_small else prepare
-        self._stepping = self._make_update(objective, None, updates, ranks)
-        self._measuring = self._make_update(objective, self._gradient, updates, None)
-        self._stepper = Stepper(self._optimizer, config, updates)
+        self._require_ranks: Callable[[], None] = lambda: None
+        super().__init__(self._follow_gradient, config, optimizers=(), updates=updates, ranks=ranks)
+        self._measuring = self._make_runner(self._keep_gradient, config, updates, Ranks(), ())
+        self._applying = StepRunner(self._apply_gradient, compile_mode(config, updates), Ranks())
 
     @property
     def compiled(self) -> bool:
         """Whether updates are running as a compiled graph."""
-        return self._stepping.compiled or self._measuring.compiled or self._stepper.compiled_elsewhere
+        return super().compiled or self._measuring.graph.is_compiled or self.is_compiled_elsewhere
+
+    @property
+    def has_stepped(self) -> bool:
+        return super().has_stepped or self._measuring.has_stepped
 
     def schedule(self, progress: float, *, critic_only: bool = False) -> float:
         """Set and return the learning rate for a run that is `progress` (0 to 1) of the way through."""
-        lr = self._config.lr * (1 - progress if self._config.lr_schedule == "linear" else 1)
-        self._stepper.stepped["lr"].fill_(lr)
-        self._stepper.stepped["active"][0] = not critic_only
+        lr = self.optimizer.schedule(progress)
+        self.stepped["lr"].fill_(lr)  # an A3C worker has another
+        self.stepped["active"][0] = not critic_only
         return lr
 
     def samples(self, batch: TensorDict, sequence: int) -> TensorDict:
@@ -99,22 +107,38 @@ class Learner:
         Several batches, such as `passes` gives, go faster in one call than in one each.
         """
         batches = [batch] if isinstance(batch, TensorDictBase) else batch
-        return self._stepping._metrics(self._stepping._take_all(self._minibatches(batches, minibatch)))
+        self._require_ranks()
+        return self._runner(self._minibatches(batches, minibatch))
+
+    def __call__(self, batch: TensorDict, minibatch: int | None = None) -> dict[str, float]:
+        return self.step(batch, minibatch)
 
     def gradient(self, batch: TensorDict) -> tuple[Tensor, dict[str, float]]:
         """This process's gradient as one flat tensor, and the loss's metrics. Nothing is changed."""
-        metrics = self._measuring._metrics(self._measuring._take_all(self._minibatches([batch], None)))
+        metrics = self._measuring(self._minibatches([batch], None))
         return self._gradient.clone(), metrics
 
     def apply(self, gradient: Tensor) -> dict[str, float]:
         """Clip a flat gradient and take one optimiser step along it."""
-        return self._stepper.apply(gradient)
+        # They go in as the step's batch. A check works on copies of that, and so leaves other workers alone.
+        entries = self.stepped | {"gradient": gradient.to(self.stepped["weights"].device)}
+        return self._applying(split(entries, torch.Size(), None))
 
     def state_dict(self) -> dict[str, Any]:
-        return self._optimizer.state_dict()
+        return self.optimizer.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._optimizer.load_state_dict(state)
+        self.optimizer.load_state_dict(state)
+
+    def trained_parameters(self) -> list[Tensor]:
+        return self.optimizer.parameters
+
+    def saved_beside(self) -> dict[str, Any]:
+        return {"loss": self._loss_state} | super().saved_beside()
+
+    def require_ranks(self, count: int, name: str) -> None:
+        """Only `step` needs them. A recipe that calls `gradient` averages that itself."""
+        self._require_ranks = functools.partial(super().require_ranks, count, name)
 
     def _needed(self, batch: TensorDict) -> TensorDict:
         return batch if self._keys is None else batch.select(*self._keys, strict=False)
@@ -133,29 +157,50 @@ class Learner:
                 last, pieces = batch, split(entries, batch.shape, minibatch)
             yield from pieces
 
-    def _make_update(
-        self, objective: Objective, into: Tensor | None, updates: int, ranks: Ranks | None
-    ) -> Update:
-        """Its step leaves the gradient in `into`, or else follows it."""
-        model, loss, optimizer = objective.model, objective.loss, self._optimizer
-        inside, is_prepared = self._inside, bool(self._inside or self._outside)
+    def _make_runner(
+        self, step: Any, config: BaseConfig, updates: int, ranks: Ranks, optimizers: Any
+    ) -> StepRunner:
+        runner = StepRunner(step, compile_mode(config, updates), ranks)
+        named = [
+            *self._objective.loss.named_parameters("loss"),
+            *self._objective.model.named_parameters("model"),
+        ]
+        runner.idle = IdleWeights(ranks, 1, lambda: {id(own): name for name, own in named})
+        return runner
 
-        def step(batch: TensorDict) -> dict[str, Tensor]:
-            with unrolling(model, torch.compiler.is_compiling()):
-                batch = inside(batch) if inside else batch
-            total, metrics = objective(batch)
-            if is_prepared:
-                metrics["explained_variance"] = explained_share(batch)
-            found = zip(update._gradients(total, optimizer.parameters), optimizer.parameters, strict=True)
-            gradient = torch.cat([(torch.zeros_like(p) if g is None else g).flatten() for g, p in found])
-            if into is not None:
-                into.copy_(gradient)
-                return metrics
-            played = batch.get(_MASK, None)  # a rank counts for as many steps as it played
-            gradient = update._across_ranks(gradient, None if played is None else played.sum().float())
-            return metrics | {"grad_norm": optimizer.rule.apply(optimizer.tensors, gradient)}
+    def _follow_gradient(self, batch: TensorDict) -> dict[str, Tensor]:
+        gradient, metrics, played = self._measure(batch, self._runner)
+        # A rank counts for as many steps as it played.
+        gradient = self._runner.across_ranks(gradient, None if played is None else played.sum().float())
+        return metrics | {"grad_norm": self.optimizer.apply(self.optimizer.tensors, gradient)}
 
-        update = Update(step, self._config, optimizers=(), updates=updates, ranks=ranks)
-        named = [*loss.named_parameters("loss"), *model.named_parameters("model")]
-        update._idle = IdleWeights(update._ranks, 1, lambda: {id(own): name for name, own in named})
-        return update
+    def _keep_gradient(self, batch: TensorDict) -> dict[str, Tensor]:
+        gradient, metrics, _ = self._measure(batch, self._measuring)
+        self._gradient.copy_(gradient)
+        return metrics
+
+    def _apply_gradient(self, batch: TensorDict) -> dict[str, Tensor]:
+        return {"grad_norm": self.optimizer.apply(dict(batch.items()), batch["gradient"])}
+
+    def _measure(
+        self, batch: TensorDict, runner: StepRunner
+    ) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
+        """The flat gradient, the metrics, and which steps were played."""
+        if self._inside:
+            with unrolling(self._objective.model, torch.compiler.is_compiling()):
+                batch = self._inside(batch)
+        total, metrics = self._objective(batch)
+        if self._inside or self._outside:
+            metrics["explained_variance"] = explained_share(batch)
+        gradient = self.optimizer.flat_gradient(runner.gradients(total, self.optimizer.parameters))
+        return gradient, metrics, batch.get(_MASK, None)
+
+
+def _keys_read(model: Agent, loss: Any, extra_keys: Sequence[str]) -> list[Any] | None:
+    """The entries of a batch that the loss needs, or None if they are not known."""
+    if not (isinstance(model, ActorCritic) and isinstance(loss, PPOLoss | A2CLoss)):
+        return None
+    keys = [*model.input_keys, *_LOSS_KEYS, *extra_keys]
+    if isinstance(loss, KLPENPPOLoss):
+        keys.append("current_distribution")
+    return keys

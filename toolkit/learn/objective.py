@@ -9,23 +9,13 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torchrl.objectives import ClipPPOLoss, PPOLoss
 
-from toolkit.graphs import has_bfloat16, unchecked_entropy
+from toolkit.graphs import unchecked_entropy
+from toolkit.learn.precision import autocast
 from toolkit.models import ActorCritic, Agent
-from toolkit.models.cores import unrolling
-from toolkit.models.encoders import Convolutions
+from toolkit.models.networks.cores import unrolling
 
 _RENAMED = {"loss_objective": "loss_policy", "loss_critic": "loss_value"}
 _NOT_LOGGED = ("ESS", "kl_approx", "mean_ratio", "max_ratio", "explained_variance")  # `kl` says as much
-_LEAST_FILTER_WEIGHTS_TO_ROUND = 50_000  # the Nature CNN has 78,000; no gain is known for smaller stacks
-
-
-def runs_in_bfloat16(precision: str, model: Agent) -> bool:
-    """The network and the processor decide `auto`, and not a clock, so that a run repeats."""
-    if precision != "auto":
-        return precision != "float32"
-    stacks = [part for part in model.modules() if isinstance(part, Convolutions)]
-    weights = sum(own.numel() for stack in stacks for own in stack.parameters())
-    return weights >= _LEAST_FILTER_WEIGHTS_TO_ROUND and model.device.type == "cpu" and has_bfloat16()
 
 
 class Objective:
@@ -45,7 +35,7 @@ class Objective:
             if isinstance(model, ActorCritic):
                 terms = self._built_in(model.with_outputs(batch, self._bf16))
             else:
-                with torch.autocast(model.device.type, torch.bfloat16, self._bf16, cache_enabled=False):
+                with autocast(model.device, self._bf16):
                     terms = self.loss(batch.copy())
         summed = [term for key, term in terms.items() if key == "loss" or key.startswith("loss_")]
         if not summed:

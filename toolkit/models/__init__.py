@@ -3,9 +3,9 @@
 from toolkit.models.actor_critic import ActorCritic
 from toolkit.models.agent import Agent
 from toolkit.models.exploration import EpsilonGreedy, LastingNoise
-from toolkit.models.features import Features, WithinBounds, perceptron
+from toolkit.models.networks.perceptron import Features, WithinBounds, perceptron
 from toolkit.models.policy import Policy
-from toolkit.models.team import Team
+from toolkit.models.teams.team import Team
 from toolkit.models.tensordict_agent import TensorDictAgent
 from toolkit.spaces import Spaces
 

@@ -1,27 +1,27 @@
 """The built-in model, and its two faces for TorchRL's losses."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 
-from toolkit.config.files import to_stored
-from toolkit.graphs.gpu import GpuOptions
-from toolkit.models.acting import Acting, DeviceActing
-from toolkit.models.agent import Actor, Agent, DeviceActor
+from toolkit.models.agent import Agent
 from toolkit.models.architecture import Architecture, action_scale
-from toolkit.models.custom import CustomNetwork
+from toolkit.models.decider import Tensors, with_state
 from toolkit.models.distribution import ActionDistribution, chances, choose_tensors
-from toolkit.models.encoders import Encoder
-from toolkit.models.normalizer import CLIP, RunningMoments
-from toolkit.models.siamese import Siamese
-from toolkit.models.towers import Towers
-from toolkit.spaces import MASK, Spaces
+from toolkit.models.networks.custom import CustomNetwork
+from toolkit.models.networks.in_numpy import NumpyLayers
+from toolkit.models.networks.siamese import GOAL, HISTORY, Siamese
+from toolkit.models.networks.towers import Towers
+from toolkit.models.normalizer import Normalizer, as_networks_see, built_in_leaves
+from toolkit.spaces import MASK, Arrays, Spaces
 
+_FORBIDDEN = -1e9  # a masked action's logit; finite, so that the entropy stays so
 # A learner runs the network once and leaves the results here, so a shared trunk does not run twice.
 _OUTPUTS, _VALUE = "_outputs", "_value"
 
@@ -31,16 +31,19 @@ class ActorCritic(Agent):
 
     action_middle: Tensor
     action_reach: Tensor
+    gives_outputs = True
 
     def __init__(self, spaces: Spaces, architecture: Architecture) -> None:
         super().__init__()
         self.spaces, self.architecture = spaces, architecture
-        self.network = _make_network(spaces, architecture)
+        self.network = _make_network(as_networks_see(spaces, architecture), architecture)
+        self.normalizer = _make_normalizer(spaces, architecture)
         self.state_size = self.network.state_size
         self.is_recurrent = self.state_size > 0
-        private = spaces.leaves_under(architecture.critic_keys, "--critic-keys")
-        self.actor_leaves = [leaf for leaf in spaces.leaves if leaf not in private]
-        self.input_keys = [*spaces.empty_observations(0), *["core_state", "is_init"] * self.is_recurrent]
+        self.actor_leaves, _ = architecture.split(spaces)
+        self.input_keys = list(spaces.empty_observations(0))
+        if self.is_recurrent:
+            self.input_keys += ["core_state", "is_init"]
         count = 1 if architecture.shared_std else spaces.continuous
         first_log_std = torch.full((count,), architecture.log_std / architecture.log_std_scale)
         self.log_std = nn.Parameter(first_log_std) if spaces.continuous else None
@@ -48,8 +51,6 @@ class ActorCritic(Agent):
         self.scales_actions = bool(middle.any() or (reach != 1).any())
         self.register_buffer("action_middle", middle, persistent=False)
         self.register_buffer("action_reach", reach, persistent=False)
-        scales_rewards = architecture.normalize and architecture.normalize_rewards
-        self.return_moments = RunningMoments(1) if scales_rewards else None
 
     @classmethod
     def from_config(cls, spaces: Spaces, config: Any) -> "ActorCritic":
@@ -67,19 +68,42 @@ class ActorCritic(Agent):
 
     def forward(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The action distribution's parameters and the value, at every step of `batch`."""
-        outputs, value = self.network(batch)
+        outputs, value = self.network(self.normalizer(batch, self.spaces.leaves))
         return self._finished(outputs, batch), value
 
     def outputs(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
         """The action distribution's parameters for one step, and the core's next state. No critic runs."""
-        outputs, state = self.network.act(inputs)
+        outputs, state = self.network.act(self.normalizer(inputs, self.actor_leaves))
         return self._finished(outputs, inputs), state
 
-    def acting(self, envs: int, gpu: GpuOptions = GpuOptions()) -> Actor:
-        return Acting(self, envs, gpu)
+    def decide(self, inputs: Mapping[str, Tensor], sample: bool) -> Tensors:
+        outputs, state = self.outputs(inputs)
+        return with_state({"outputs": outputs}, state)
 
-    def acting_on_device(self, envs: int, gpu: GpuOptions = GpuOptions()) -> DeviceActor:
-        return DeviceActing(self, envs, gpu)
+    def log_prob(self, outputs: Tensor, action: Tensor) -> Tensor:
+        return self.distribution(outputs).log_prob(action)
+
+    def in_numpy(self, envs: int) -> Callable[[Arrays], np.ndarray] | None:
+        network = self.network
+        if not isinstance(network, Towers) or network.trunk is not None or self.device.type != "cpu":
+            return None
+        has_only_vectors = all(leaf.kind == "vector" for leaf in self.actor_leaves)
+        if self.architecture.squash_mean or not (has_only_vectors and NumpyLayers.suits(network.actor, envs)):
+            return None
+        layers = NumpyLayers(network.actor, {x.key: self.normalizer.of(x.key) for x in self.actor_leaves})
+        logits, scales, is_masked = sum(self.spaces.choices), self.scales_actions, self.spaces.masked
+
+        def outputs(observations: Arrays) -> np.ndarray:
+            values = layers(observations)
+            if scales:
+                values[:, logits:] = (
+                    self.action_middle.numpy() + self.action_reach.numpy() * values[:, logits:]
+                )
+            if is_masked:
+                values[:, :logits][~observations[MASK]] = _FORBIDDEN
+            return values
+
+        return outputs
 
     def greedy(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
         outputs, state = self.outputs(inputs)
@@ -99,11 +123,12 @@ class ActorCritic(Agent):
             return outputs
         logits, means = outputs.split([sum(self.spaces.choices), self.spaces.continuous], -1)
         if self.spaces.masked:
-            logits = logits.masked_fill(~inputs[MASK], -1e9)  # finite, so that the entropy stays so
-        means = means.tanh() if self.architecture.squash_mean else means
-        return torch.cat(
-            [logits, self.action_middle + self.action_reach * means if self.scales_actions else means], -1
-        )
+            logits = logits.masked_fill(~inputs[MASK], _FORBIDDEN)
+        if self.architecture.squash_mean:
+            means = means.tanh()
+        if self.scales_actions:
+            means = self.action_middle + self.action_reach * means
+        return torch.cat([logits, means], -1)
 
     def _log_std(self) -> Tensor | None:
         if self.log_std is None:
@@ -130,7 +155,8 @@ class ActorCritic(Agent):
             pairs = zip(sources, self._sources(batch), strict=True)
             if all(old is now and version == now._version for (old, version), now in pairs):
                 return kept if torch.is_grad_enabled() else kept.detach()
-        return self(batch)[key == _VALUE]
+        outputs, value = self(batch)
+        return value if key == _VALUE else outputs
 
     def distribution(self, outputs: Tensor) -> ActionDistribution:
         return ActionDistribution(self.spaces, outputs, self._log_std())
@@ -144,40 +170,12 @@ class ActorCritic(Agent):
         """The parameters that have no effect on actions."""
         return self.network.critic_parameters()
 
-    def statistics(self, batch: TensorDict) -> list[Tensor]:
-        played = batch.get(("collector", "mask"), None)
-        sums = [own for encoder in self._encoders() for own in encoder.statistics(batch, played)]
-        if self.return_moments is not None:
-            returns = batch["discounted_return"] if played is None else batch["discounted_return"][played]
-            sums.append(self.return_moments.sums(returns.reshape(-1, 1)))
-        return sums
-
-    def add_statistics(self, statistics: list[Tensor]) -> None:
-        for moments, sums in zip(self._normalizers(), statistics, strict=True):
-            moments.add(sums)
-
-    def _encoders(self) -> list[Encoder]:
-        return [part for part in self.network.children() if isinstance(part, Encoder)]
-
-    def _normalizers(self) -> list[RunningMoments]:
-        found = [*(own for encoder in self._encoders() for own in encoder.normalizers()), self.return_moments]
-        return [moments for moments in found if moments is not None]
-
-    def scale_rewards(self, rewards: Tensor) -> Tensor:
-        """Raw rewards in the units that the critic predicts."""
-        if (limit := self.architecture.reward_clip) is not None:
-            rewards = rewards.clamp(-limit, limit)
-        if self.return_moments is not None:
-            rewards = (rewards * self.return_moments.scale).clamp(-CLIP, CLIP)
-        return rewards * self.architecture.reward_scale
-
-    def unscale_value(self, value: Tensor) -> Tensor:
-        if self.return_moments is not None:
-            value = value / self.return_moments.scale
-        return value / self.architecture.reward_scale
-
     def describe(self) -> dict[str, Any]:
-        return {"spaces": self.spaces.describe(), "architecture": to_stored(vars(self.architecture))}
+        return {
+            "kind": "actor-critic",
+            "spaces": self.spaces.describe(),
+            "architecture": self.architecture.describe(),
+        }
 
     @classmethod
     def from_description(cls, description: dict[str, Any], **code: Any) -> "ActorCritic":
@@ -188,9 +186,17 @@ class ActorCritic(Agent):
 
 
 def _make_network(spaces: Spaces, architecture: Architecture) -> Towers | Siamese | CustomNetwork:
-    if architecture.network in ("towers", "siamese"):
-        return (Towers if architecture.network == "towers" else Siamese)(spaces, architecture)
+    if architecture.network == "towers":
+        return Towers(spaces, architecture)
+    if architecture.network == "siamese":
+        return Siamese(spaces, architecture)
     return CustomNetwork(spaces, architecture)
+
+
+def _make_normalizer(spaces: Spaces, architecture: Architecture) -> Normalizer:
+    if architecture.network == "siamese":  # a goal is a view like any other
+        return Normalizer([x for x in spaces.leaves if x.key == HISTORY], architecture, {GOAL: HISTORY})
+    return Normalizer(built_in_leaves(spaces, architecture), architecture)
 
 
 class _Actor(TensorDictModuleBase):

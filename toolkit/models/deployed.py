@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,10 +10,8 @@ from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from toolkit.errors import InputError
+from toolkit.models.decider import Decider
 from toolkit.spaces import MASK, Leaf, Path, Spaces
-
-if TYPE_CHECKING:
-    from toolkit.models.agent import Agent
 
 # What a TorchRL env's transforms did to each observation key in training, as (shift, scale).
 Normalizers = Mapping[str, tuple[Tensor, Tensor]]
@@ -26,7 +24,7 @@ def action_name(path: Path) -> str:
 class Deployed(nn.Module):
     """The greedy policy. Every input and output has a batch dimension first."""
 
-    def __init__(self, agent: "Agent") -> None:
+    def __init__(self, agent: Decider) -> None:
         super().__init__()
         self.agent, self.legal = agent, LegalActions(agent.spaces)
         self.normalizers: Normalizers = {}
@@ -46,7 +44,7 @@ class Deployed(nn.Module):
         return results | {name: extra_output(agent, name, typed) for name in self.also}
 
 
-def extra_output(agent: "Agent", name: str, inputs: Mapping[str, Tensor]) -> Tensor:
+def extra_output(agent: Decider, name: str, inputs: Mapping[str, Tensor]) -> Tensor:
     """The `value` of each row, or its `probabilities`."""
     if name == "value":
         if (value := agent.value(inputs)) is None:
@@ -77,11 +75,15 @@ class LegalActions(nn.Module):
         )
 
     def forward(self, rows: Tensor) -> dict[str, Tensor]:
-        results, starts = {}, {False: 0, True: len(self._spaces.choices)}
+        results = {}
+        next_choice, next_value = 0, len(self._spaces.choices)
         for (path, space), part in zip(self._spaces.action_parts, self.parts, strict=True):
-            start = starts[is_box := isinstance(space, Box)]
-            starts[is_box] += math.prod(space.shape)
-            values = rows[:, start : starts[is_box]].reshape(-1, *space.shape)
+            width = math.prod(space.shape)
+            if isinstance(space, Box):
+                start, next_value = next_value, next_value + width
+            else:
+                start, next_choice = next_choice, next_choice + width
+            values = rows[:, start : start + width].reshape(-1, *space.shape)
             results[action_name(path)] = part(values).to(_torch_type(space.dtype))
         return results
 

@@ -75,6 +75,17 @@ def draw_noise(spaces: Spaces, generator: np.random.Generator, *batch: int) -> n
     return np.concatenate([gumbel, normal], -1, dtype=np.float32)
 
 
+def draw_noise_tensors(
+    spaces: Spaces, generator: torch.Generator, device: torch.device, std: Tensor | None, *batch: int
+) -> Tensor:
+    """The same on `device`, with the Gaussian part scaled by `std`."""
+    options: dict[str, Any] = {"device": device, "generator": generator}
+    uniform = torch.rand(*batch, sum(spaces.choices), **options).clamp_min(1e-20)
+    gumbel = -(-uniform.log()).log()
+    normal = torch.randn(*batch, spaces.continuous, **options)
+    return torch.cat([gumbel, normal if std is None else normal * std], -1)
+
+
 def choose(spaces: Spaces, outputs: np.ndarray) -> np.ndarray:
     """The most likely action rows for a network's outputs."""
     actions = np.empty((*outputs.shape[:-1], spaces.action_width), spaces.action_dtype)

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
-from toolkit.models.features import WithinBounds
+from toolkit.models.networks.perceptron import WithinBounds
 from toolkit.spaces import MASK, Spaces
 
 

@@ -1,92 +1,133 @@
-"""Running statistics that live in the model, so workers and checkpoints get them with the weights."""
+"""An agent's one normaliser. It is part of the model, so workers and checkpoints get it with the weights."""
 
-import math
+import dataclasses
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
-import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from toolkit.graphs.gpu import upload
-from toolkit.spaces import Spaces
-from toolkit.spaces.layout import ACHIEVED, DESIRED
+from toolkit.models.architecture import RAW, Architecture
+from toolkit.models.moments import CLIP, PixelMoments, RunningMoments
+from toolkit.models.networks.encoders import Pixels
+from toolkit.spaces import Leaf, Spaces
 
-CLIP = 10.0
-_EPSILON = 1e-8
 
+class Normalizer(nn.Module):
+    """Standardises some leaves of an observation, and scales rewards. By default it changes nothing.
 
-class RunningMoments(nn.Module):
-    """The mean and variance of every row seen so far."""
+    `borrowed` maps a key to another whose statistics it takes, as a goal takes those of a view.
+    """
 
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-    shift: Tensor
-    scale: Tensor
-
-    def __init__(self, width: int) -> None:
+    def __init__(
+        self,
+        leaves: Sequence[Leaf] = (),
+        architecture: Architecture = RAW,
+        borrowed: Mapping[str, str] | None = None,
+    ) -> None:
         super().__init__()
-        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
-        self.register_buffer("mean", torch.zeros(width, dtype=torch.float64))
-        self.register_buffer("variance", torch.ones(width, dtype=torch.float64))
-        # Derived from the above once per batch, not at every step.
-        self.register_buffer("shift", torch.zeros(width))
-        self.register_buffer("scale", torch.ones(width))
+        borrowed = borrowed or {}
+        self.moments = nn.ModuleDict()
+        self._names: dict[str, str] = {}  # of the moments for each key
+        for leaf in leaves:
+            if leaf.key not in borrowed and (moments := _moments_for(leaf, architecture)) is not None:
+                self._names[leaf.key] = leaf.module_name
+                self.moments[leaf.module_name] = moments
+        for key, lender in borrowed.items():
+            if lender in self._names:
+                self._names[key] = self._names[lender]
+        self._counted = [leaf.key for leaf in leaves if leaf.key in self._names]
+        self.return_moments = RunningMoments(1) if architecture.normalize_rewards else None
+        self.reward_clip, self._reward_scale = architecture.reward_clip, architecture.reward_scale
+        self.changes_rewards = bool(self.return_moments or self.reward_clip or self._reward_scale != 1)
 
-    def forward(self, values: Tensor) -> Tensor:
-        return ((values - self.shift) * self.scale).clamp(-CLIP, CLIP)
+    @property
+    def changes_batches(self) -> bool:
+        return bool(self._names) or self.changes_rewards
 
-    def sums(self, rows: Tensor) -> Tensor:
-        """What `add` needs to know of `rows`. Sums from processes with the same statistics can be added."""
-        offsets = rows.double() - self.mean
-        return torch.cat([offsets.sum(0), offsets.square().sum(0), offsets.new_full((1,), len(rows))])
+    @property
+    def statistics_count(self) -> int:
+        return len(self._counted) + (self.return_moments is not None)
 
-    def add(self, sums: Tensor) -> None:
-        linear, squared = sums[:-1].chunk(2)
-        count = self.count + sums[-1]
-        moved = linear / count
-        variance = ((self.variance * self.count + squared) / count - moved.square()).clamp_min(0)
-        has_rows = sums[-1] > 0  # not as an `if`, which would wait for a card
-        self.variance.copy_(variance.where(has_rows, self.variance))
-        self.mean.add_(moved.where(has_rows, 0))
-        self.count.copy_(count)
-        self.shift.copy_(self.mean)
-        self.scale.copy_((self.variance + _EPSILON).rsqrt())
+    def of(self, key: str) -> RunningMoments | None:
+        return cast(RunningMoments, self.moments[self._names[key]]) if key in self._names else None
 
+    def forward(self, inputs: Mapping[str, Tensor], leaves: Iterable[Leaf]) -> Mapping[str, Tensor]:
+        """`inputs` as a network reads them, with those `leaves` standardised."""
+        standardized = {}
+        for leaf in leaves:
+            if (moments := self.of(leaf.key)) is not None:
+                standardized[leaf.key] = moments(inputs[leaf.key])
+        return ChainMap(standardized, cast(Any, inputs)) if standardized else inputs
 
-class Standardizer(nn.Module):
-    """`RunningMoments` for each vector in an observation, in front of networks that cannot share them."""
+    def statistics(self, observations: Mapping[str, Tensor], batch: TensorDict) -> list[Tensor]:
+        """Sums for `add_statistics`, over the steps of `batch` that were played."""
+        columns = {key: observations[key] for key in self._counted}
+        if self.return_moments is not None:
+            columns["discounted_return"] = batch["discounted_return"]
+        if not columns:
+            return []
+        if (played := batch.get(("collector", "mask"), None)) is not None:
+            columns = {key: column[played] for key, column in columns.items()}
+        columns = upload(columns, next(self.buffers()).device, pin_memory=False)  # a replay's are on the host
+        return [
+            moments.sums(column) for moments, column in zip(self._counting(), columns.values(), strict=True)
+        ]
 
-    def __init__(self, spaces: Spaces) -> None:
-        super().__init__()
-        pairs = zip(spaces.keys, spaces.leaves, strict=True)
-        self._shapes = {key: leaf.shape for key, leaf in pairs if leaf.kind == "vector"}
-        self.moments = nn.ModuleList(RunningMoments(math.prod(shape)) for shape in self._shapes.values())
-        self._indices = {key: index for index, key in enumerate(self._shapes)}
-        if self._shapes.get(DESIRED, 0) == self._shapes.get(ACHIEVED):  # hindsight puts one for the other
-            self._indices[DESIRED] = self._indices[ACHIEVED]
-
-    def forward(self, key: Any, values: Tensor) -> Tensor:
-        if key not in self._shapes:
-            return values
-        return self._of(key)(self._rows(key, values)).reshape(values.shape)
-
-    def sums(self, batch: TensorDict) -> list[Tensor]:
-        played = batch.get(("collector", "mask"), None)
-        columns = {key: batch[key] if played is None else batch[key][played] for key in self._shapes}
-        if columns:  # an off-policy batch stays on the host
-            columns = upload(columns, next(self.buffers()).device, pin_memory=False)
-        return [self._of(key).sums(self._rows(key, column)) for key, column in columns.items()]
-
-    def add(self, sums: list[Tensor]) -> None:
-        totals: dict[RunningMoments, Any] = {}
-        for key, own in zip(self._shapes, sums, strict=True):
-            totals[self._of(key)] = totals.get(self._of(key), 0) + own
+    def add_statistics(self, statistics: Sequence[Tensor]) -> None:
+        totals: dict[RunningMoments, Tensor] = {}
+        for moments, sums in zip(self._counting(), statistics, strict=True):
+            totals[moments] = totals[moments] + sums if moments in totals else sums
         for moments, total in totals.items():
             moments.add(total)
 
-    def _of(self, key: Any) -> RunningMoments:
-        return cast(RunningMoments, self.moments[self._indices[key]])
+    def scale_rewards(self, rewards: Tensor) -> Tensor:
+        if self.reward_clip is not None:
+            rewards = rewards.clamp(-self.reward_clip, self.reward_clip)
+        if self.return_moments is not None:
+            rewards = (rewards * self.return_moments.scale).clamp(-CLIP, CLIP)
+        return rewards * self._reward_scale
 
-    def _rows(self, key: Any, values: Tensor) -> Tensor:
-        return values.reshape(-1, math.prod(self._shapes[key]))
+    def scale_value(self, value: Tensor) -> Tensor:
+        """A sum of clipped rewards, in the units that the critic predicts."""
+        if self.return_moments is not None:
+            value = value * self.return_moments.scale
+        return value * self._reward_scale
+
+    def unscale_value(self, value: Tensor) -> Tensor:
+        if self.return_moments is not None:
+            value = value / self.return_moments.scale
+        return value / self._reward_scale
+
+    def _counting(self) -> list[RunningMoments]:
+        found = [*map(self.of, self._counted), self.return_moments]
+        return [moments for moments in found if moments is not None]
+
+
+def as_networks_see(spaces: Spaces, architecture: Architecture) -> Spaces:
+    """With the images marked that the normaliser turns into floats."""
+    if not (architecture.normalize_images and spaces.has_images):
+        return spaces
+    marked = [x for x in built_in_leaves(spaces, architecture) if x.kind == "image"]
+    return spaces.with_leaves(
+        [dataclasses.replace(x, is_standardized=True) if x in marked else x for x in spaces.leaves]
+    )
+
+
+def built_in_leaves(spaces: Spaces, architecture: Architecture) -> list[Leaf]:
+    """Those that the normaliser is for. A user's own encoder or network gets raw observations."""
+    if architecture.network != "towers":
+        return []
+    if architecture.encoder:
+        return spaces.leaves_under(architecture.critic_keys, "--critic-keys")
+    return spaces.leaves
+
+
+def _moments_for(leaf: Leaf, architecture: Architecture) -> RunningMoments | None:
+    if leaf.kind == "vector" and architecture.normalize:
+        return RunningMoments(*leaf.shape)
+    if leaf.kind == "image" and architecture.normalize_images:
+        return PixelMoments(Pixels(leaf, architecture.scale_images))
+    return None

@@ -10,17 +10,20 @@ from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 
-from toolkit.config.files import is_placeholder
+from toolkit.config.toml import is_placeholder
 from toolkit.config.user_code import import_callable, name_of
 from toolkit.errors import InputError
-from toolkit.graphs.gpu import GpuOptions
-from toolkit.models.agent import Actor, Agent, DeviceActor
-from toolkit.models.custom import try_on_blanks
+from toolkit.models.agent import Agent
+from toolkit.models.architecture import RAW, Architecture
+from toolkit.models.decider import Tensors, with_state
 from toolkit.models.distribution import chances
-from toolkit.models.layout import Layout
-from toolkit.models.normalizer import Standardizer
-from toolkit.models.tensordict_acting import NumpyFront, TensorDictActing
-from toolkit.spaces import MASK, Spaces
+from toolkit.models.networks.custom import try_on_blanks
+from toolkit.models.networks.front import Front
+from toolkit.models.normalizer import Normalizer, built_in_leaves
+from toolkit.models.policy_keys import PolicyKeys
+from toolkit.spaces import FEATURES, MASK, Spaces
+from toolkit.spaces.layout import ACHIEVED, DESIRED
+from toolkit.store.storable import storable
 
 _TRIAL_ROWS = 2
 
@@ -30,15 +33,21 @@ class TensorDictAgent(Agent):
 
     The policy reads `spaces.keys`, and any `action_mask` and `is_init`, and writes `action`. It samples under
     `ExplorationType.RANDOM`, and is evaluated under `DETERMINISTIC`. A run stores the function's name and
-    the `arguments`, which must be plain values, to build it again.
+    the `arguments`, which must be plain values, to build it again. `Run.make_agent` gives the `front`.
     """
 
-    def __init__(self, make_policy: Callable[..., Any], spaces: Spaces, **arguments: Any) -> None:
+    def __init__(
+        self, make_policy: Callable[..., Any], spaces: Spaces, front: Front | None = None, **arguments: Any
+    ) -> None:
         super().__init__()
         self.spaces = spaces
-        self.standardizer: Standardizer | None = None
-        self._built = {"network": name_of(make_policy), "arguments": _plain(arguments, "arguments")}
-        self.policy = make_policy(spaces, **arguments)
+        self.front = Front(spaces, RAW) if front is None else front
+        """The encoder or core that the networks share. It has no parameters if the flags ask for neither."""
+        self.normalizer = _make_normalizer(spaces, self.front.architecture)
+        self.has_normalized = False  # a batch for a loss
+        arguments = storable(arguments, "The policy's arguments")
+        self._built = {"network": name_of(make_policy), "arguments": arguments}
+        self.policy = make_policy(self.front.actor_spaces, **arguments)
         if not isinstance(self.policy, TensorDictModuleBase):
             raise InputError(
                 f"{self._built['network']} returned a {type(self.policy).__name__}. Wrap it in a "
@@ -52,28 +61,42 @@ class TensorDictAgent(Agent):
             )
         self._reads_mask = MASK in read
         self._keys = dict(zip((leaf.key for leaf in spaces.leaves), spaces.keys, strict=True))
-        self.actor_leaves = [x for x in spaces.leaves if any(_is_under(self._keys[x.key], k) for k in read)]
-        self.state_size = 0
-        self._layout = self._try_out(read)
-        self.state_size = self._layout.state_size
-        self.actor_leaves = [x for x in self.actor_leaves if self._keys[x.key] not in self._layout.state_keys]
+        self.actor_leaves = self.front.leaves
+        if not self.front.has_layers:
+            self.actor_leaves = [
+                x for x in self.actor_leaves if any(_is_under(self._keys[x.key], k) for k in read)
+            ]
+        self.state_size = self.front.state_size
+        self.policy_keys = self._try_out(read)
+        self.state_size += self.policy_keys.state_size
+        self.actor_leaves = [
+            x for x in self.actor_leaves if self._keys[x.key] not in self.policy_keys.state_keys
+        ]
+
+    @property
+    def critic_spaces(self) -> Spaces:
+        """What to build a critic on. It follows `--critic-keys`, `--encoder` and `--core`."""
+        return self.front.critic_spaces
 
     @classmethod
-    def from_description(cls, description: dict[str, Any], network: Any = None) -> "TensorDictAgent":
-        """`network` is a `make_policy` to use in place of the one that the description names."""
+    def from_description(
+        cls, description: dict[str, Any], network: Any = None, encoder: Any = None
+    ) -> "TensorDictAgent":
+        """`network` is a `make_policy`, and `encoder` an encoder, to use in place of those that it names."""
         if is_placeholder(make := network or description["network"]):
             raise InputError(
                 "This run's policy was made by a function with no name to import. Give it again, as network."
             )
         make = import_callable(make, "--network") if isinstance(make, str) else make
+        spaces = Spaces.from_description(description["spaces"])
+        code = {} if encoder is None else {"encoder": encoder}
+        architecture = Architecture.from_description(description["architecture"], code)
         with torch.random.fork_rng(devices=[]):  # loading a policy must not move the caller's generator
-            agent = cls(make, Spaces.from_description(description["spaces"]), **description["arguments"])
-        agent.standardizer = Standardizer(agent.spaces) if description.get("normalize") else None
-        return agent
+            return cls(make, spaces, Front(spaces, architecture), **description["arguments"])
 
     def describe(self) -> dict[str, Any]:
         described = {"kind": "tensordict", "spaces": self.spaces.describe(), **self._built}
-        return described | {"normalize": self.standardizer is not None}
+        return described | {"architecture": self.front.architecture.describe()}
 
     def exploring(self, module: TensorDictModuleBase) -> "TensorDictAgent":
         """An agent for a collector: this one's policy, with the same weights, and then `module`.
@@ -81,75 +104,99 @@ class TensorDictAgent(Agent):
         Track this one, so that evaluation and deployment have neither `module` nor its state.
         """
         both = TensorDictSequential(self.policy, module.to(self.device))
-        explorer = TensorDictAgent(lambda _: both, self.spaces)
-        explorer.standardizer = self.standardizer
+        explorer = TensorDictAgent(lambda _: both, self.spaces, self.front)
+        explorer.normalizer = self.normalizer
         return explorer
 
     def tensors(self) -> list[Tensor]:
         bounds = [value for options in self._distribution_options() for value in options.values()]
         return [*super().tensors(), *(value for value in bounds if isinstance(value, Tensor))]
 
-    def acting(self, envs: int, gpu: GpuOptions = GpuOptions()) -> Actor:
-        return NumpyFront(self, envs, gpu)
+    def normalized(self, batch: TensorDict) -> TensorDict:
+        """A copy of `batch` for a loss, with the observations standardised as the policy sees them."""
+        self.has_normalized = True
+        batch = batch.copy()
+        for side in (batch, batch["next"]):
+            for flat, key in self._keys.items():
+                if (moments := self.normalizer.of(flat)) is not None:
+                    side.set(key, moments(side.get(key)))
+        return batch
 
-    def acting_on_device(self, envs: int, gpu: GpuOptions = GpuOptions()) -> DeviceActor:
-        return TensorDictActing(self, envs, gpu)
+    def by_leaf(self, batch: Mapping[Any, Tensor]) -> dict[str, Tensor]:
+        """A batch's observations, under the keys that the normaliser and the front read."""
+        return {flat: batch[key] for flat, key in self._keys.items()}
 
     def greedy(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
-        decision = self._decide(inputs, sample=False)
+        decision = self.decide(inputs, sample=False)
         return decision["action"], decision.get("next_core_state")
 
     def value(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
-        return self._decide(inputs, sample=False).get("state_value")
+        value = self.decide(inputs, sample=False).get("state_value")
+        return None if value is None else self.unscale_value(value)
 
     def probabilities(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
-        decision = self._decide(inputs, sample=False)
+        decision = self.decide(inputs, sample=False)
         if "action_value" in decision and len(self.spaces.choices) == 1:  # it is sure of the best
             return (decision["action"] == torch.arange(self.spaces.options, device=self.device)).float()
         logits = decision["probs"].log() if "probs" in decision else decision.get("logits")
         return None if logits is None else chances(self.spaces, logits.flatten(1), inputs.get(MASK))
 
     def arrange(self, batch: TensorDict) -> TensorDict:
-        batch.update(self._layout.actions(batch.pop("action")))
+        batch.update(self.policy_keys.actions(batch.pop("action")))
         for side in (batch, batch["next"]):
             found = {key: side.pop(flat) for flat, key in self._keys.items() if flat != key}
-            found |= self._layout.state(side.pop("core_state")) if self.state_size else {}
+            if self.state_size:
+                fronts, policys = self._split_state(side.pop("core_state"))
+                found |= policys
+                if fronts is not None:
+                    found["core_state"] = fronts
             for key, value in found.items():
                 side.set(key, value)
         return batch
 
     def statistics(self, batch: TensorDict) -> list[Tensor]:
-        return [] if self.standardizer is None else self.standardizer.sums(batch)
+        if not self.normalizer.statistics_count:
+            return []
+        return self.normalizer.statistics(self.by_leaf(batch), batch)
 
-    def add_statistics(self, statistics: list[Tensor]) -> None:
-        if self.standardizer is not None:
-            self.standardizer.add(statistics)
-
-    def _decide(self, inputs: Mapping[str, Tensor], sample: bool) -> dict[Any, Tensor]:
-        data, layout = self._call(inputs, sample), self._layout
+    def decide(self, inputs: Mapping[str, Tensor], sample: bool) -> Tensors:
+        data, state = self._call(inputs, sample)
+        keys = self.policy_keys
         # Some outputs, such as a density, are given only with a sample.
-        decision = {key: value for key in layout.extras if (value := data.get(key, None)) is not None}
-        decision["action"] = layout.rows(data)
-        return decision | {"next_core_state": layout.flat_state(data)} if self.state_size else decision
+        decision = {key: value for key in keys.extras if (value := data.get(key, None)) is not None}
+        decision["action"] = keys.rows(data)
+        if keys.state_size:
+            state = keys.flat_state(data) if state is None else torch.cat([state, keys.flat_state(data)], 1)
+        return with_state(decision, state)
 
-    def _call(self, inputs: Mapping[str, Tensor], sample: bool) -> TensorDict:
+    def _split_state(self, state: Tensor) -> tuple[Tensor | None, Tensors]:
+        """The front's part, and the policy's own entries."""
+        size = self.front.state_size
+        fronts = state[..., :size] if size else None
+        return fronts, self.policy_keys.state(state[..., size:]) if self.state_size > size else {}
+
+    def _call(self, inputs: Mapping[str, Tensor], sample: bool) -> tuple[TensorDict, Tensor | None]:
+        """What the policy wrote, and the front's next state."""
         if MASK in inputs and not self._reads_mask:
             raise InputError("This policy does not read an action mask, so it cannot obey one.")
         first = next(iter(inputs.values()))
-        entries = {self._keys[leaf.key]: inputs[leaf.key] for leaf in self.actor_leaves}
-        if self.standardizer is not None:
-            entries = {key: self.standardizer(key, values) for key, values in entries.items()}
+        observations = self.normalizer(inputs, self.actor_leaves)
+        state, policy_state = self._split_state(inputs["core_state"]) if self.state_size else (None, {})
+        if self.front.has_layers:
+            features, state = self.front.step(observations, state)
+            entries = {FEATURES: features}
+        else:
+            entries = {self._keys[leaf.key]: observations[leaf.key] for leaf in self.actor_leaves}
         entries |= {key: inputs[key] for key in (MASK, "is_init") if key in inputs}
         entries.setdefault("is_init", first.new_zeros((first.shape[0], 1), dtype=torch.bool))
-        entries |= self._layout.state(inputs["core_state"]) if self.state_size else {}
         kind = ExplorationType.RANDOM if sample else ExplorationType.DETERMINISTIC
         # Local to the thread, because every loss sets the process's own to deterministic while it runs.
         with set_exploration_type(kind, thread_local=True), self._evaluating(not sample):
-            return self.policy(TensorDict(entries, [first.shape[0]], first.device))
+            return self.policy(TensorDict(entries | policy_state, [first.shape[0]], first.device)), state
 
     @contextmanager
     def _evaluating(self, is_whole: bool) -> Iterator[None]:
-        """A batch norm always is, or one env's action would depend on the others' observations."""
+        """Evaluation mode. A batch norm always gets it, or one env's action would depend on the others."""
         training = [own for own in self.policy.modules() if own.training]
         training = [own for own in training if is_whole or "running_mean" in own._buffers]
         for module in training:
@@ -160,14 +207,14 @@ class TensorDictAgent(Agent):
             for module in training:
                 module.training = True
 
-    def _try_out(self, read: list[Any]) -> Layout:
+    def _try_out(self, read: list[Any]) -> PolicyKeys:
         """This also gives lazy layers their weights."""
         try:
             data = try_on_blanks(self._try_on)
         except Exception as error:
             raise InputError(
                 f"The policy failed on a trial batch ({' '.join(repr(error).split())[:300]}). "
-                f"It reads {read}, and the env's observations are {self.spaces.keys}."
+                f"It reads {read}, and the env's observations are {self.front.actor_spaces.keys}."
             ) from error
         keys = [unravel_key(key) for key in self.policy.out_keys]
         written = {
@@ -175,17 +222,20 @@ class TensorDictAgent(Agent):
             for key, value in data.items(True, True)
             if any(_is_under(key, out) for out in keys) and key not in (*self._keys.values(), "is_init", MASK)
         }
-        return Layout(self.spaces, written, [key for key in written if key in read or "_ou_" in str(key)])
+        return PolicyKeys(self.spaces, written, [key for key in written if key in read or "_ou_" in str(key)])
 
     def _try_on(self, value: int) -> TensorDict:
         arrays = self.spaces.empty_observations(_TRIAL_ROWS)
         for leaf in self.spaces.leaves:
             arrays[leaf.key][...] = arrays[leaf.key] + value * (leaf.key not in self.spaces.discrete_ranges)
         inputs = {key: torch.from_numpy(array).to(self.device) for key, array in arrays.items()}
+        if self.state_size:
+            inputs["core_state"] = torch.zeros(_TRIAL_ROWS, self.state_size, device=self.device)
+        self.normalizer.to(self.device)
         with torch.no_grad():
             self._call(inputs, sample=False)
             with torch.random.fork_rng(devices=[]), self._evaluating(True):
-                return self._call(inputs, sample=True)
+                return self._call(inputs, sample=True)[0]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A distribution's bounds move to a device with the weights, though TorchRL holds them in a dict."""
@@ -202,14 +252,9 @@ def _is_under(key: Any, parent: Any) -> bool:
     return key[: len(parent)] == parent
 
 
-def _plain(value: Any, name: str) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_plain(item, name) for item in value)
-    if isinstance(value, dict) and all(type(key) is str for key in value):
-        return {key: _plain(item, key) for key, item in value.items()}
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    raise InputError(
-        f"The policy's argument {name} is a {type(value).__name__}, which a run cannot store. Pass numbers, "
-        "text, or tuples, lists and dicts of them, and make the rest inside the function."
-    )
+def _make_normalizer(spaces: Spaces, architecture: Architecture) -> Normalizer:
+    by_key = dict(zip(spaces.keys, spaces.leaves, strict=True))
+    borrowed = {}
+    if ACHIEVED in by_key and DESIRED in by_key and by_key[ACHIEVED].shape == by_key[DESIRED].shape:
+        borrowed[by_key[DESIRED].key] = by_key[ACHIEVED].key  # hindsight puts one in the other's place
+    return Normalizer(built_in_leaves(spaces, architecture), architecture, borrowed)

@@ -15,7 +15,7 @@ from toolkit.errors import WorkerFailed, notice
 from toolkit.parallel.watchdog import beat, watchdog
 
 SECONDS_TO_CLOSE = 10.0
-_HOMES: list[str] = []
+_START_FOLDERS: list[str] = []
 
 
 @contextmanager
@@ -60,12 +60,12 @@ def close_all(closers: Iterable[Callable[[], object]]) -> None:
 def process_kept(device: torch.device | None = None) -> Iterator[None]:
     """Afterwards the working folder and the global generators are as they were."""
     with generators_kept(device):
-        _HOMES.append(os.getcwd())
+        _START_FOLDERS.append(os.getcwd())
         try:
             yield
         finally:
             with suppress(OSError):
-                os.chdir(_HOMES.pop())
+                os.chdir(_START_FOLDERS.pop())
 
 
 @contextmanager
@@ -79,14 +79,14 @@ def generators_kept(device: torch.device | None = None) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def stay_home() -> None:
-    """In a worker: the present folder is the one that `go_home` goes back to."""
-    _HOMES.append(os.getcwd())
+def remember_start_folder() -> None:
+    """In a worker: the present folder is the one that `return_to_start_folder` goes back to."""
+    _START_FOLDERS.append(os.getcwd())
 
 
-def go_home() -> None:
+def return_to_start_folder() -> None:
     """Call before an env or a worker is made, so that relative paths mean what they meant at the start."""
-    for home in _HOMES[:1]:
+    for home in _START_FOLDERS[:1]:
         with suppress(OSError):
             os.chdir(home)
 

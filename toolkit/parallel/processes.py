@@ -17,7 +17,7 @@ import torch
 
 from toolkit.errors import WorkerFailed
 from toolkit.parallel.forkserver import CONTEXT, launching
-from toolkit.parallel.isolation import SECONDS_TO_CLOSE, go_home, stay_home
+from toolkit.parallel.isolation import SECONDS_TO_CLOSE, remember_start_folder, return_to_start_folder
 from toolkit.parallel.watchdog import beat_also
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
@@ -55,7 +55,7 @@ class Link:
         """Call first in the child. It gets one thread, and closes its envs and ends when told to."""
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, _leave)
-        stay_home()
+        remember_start_folder()
         torch.set_num_threads(1)
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         self.beat()
@@ -118,7 +118,7 @@ class Children:
 
     def open(self) -> None:
         """Make new lines, for children that are about to start."""
-        go_home()
+        return_to_start_folder()
         self._beats = CONTEXT.RawArray("d", [math.inf] * self.count)
         pipes = [CONTEXT.Pipe() for _ in range(self.count)]
         self._connections = [ours for ours, _ in pipes]

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.run.checkpoint import replacing
+from toolkit.files import replacing
 from toolkit.run.fonts import one_notice_for_missing_letters
-from toolkit.run.metrics import Row
+from toolkit.store.rows import Row
 
 _PANELS = {
     "Return": {"episode_return": "training", "eval_return": "evaluation"},

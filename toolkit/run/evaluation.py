@@ -10,13 +10,13 @@ import numpy as np
 from toolkit.envs import EnvSource
 from toolkit.envs.batch import EnvBatch, Episode
 from toolkit.errors import notice
+from toolkit.files import replacing
 from toolkit.models import Agent
 from toolkit.models.agent import Actor
 from toolkit.parallel.isolation import env_code, generators_kept
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.parallel.watchdog import beat
-from toolkit.run.checkpoint import replacing
-from toolkit.run.recording import Recording
+from toolkit.run.recorded_steps import Recording
 
 STEP_LIMIT = 30_000
 _ENVS_AT_ONCE = 16

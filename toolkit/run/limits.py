@@ -4,9 +4,9 @@ import itertools
 import math
 
 from toolkit.config.base import BaseConfig, asked_ranks
-from toolkit.config.groups import NetworkSettings
+from toolkit.config.learning_groups import LayerSettings
 from toolkit.errors import InputError
-from toolkit.parallel.memory import usable_memory
+from toolkit.memory import require_memory
 from toolkit.spaces import Spaces, choice_counts
 from toolkit.spaces.team import STATE, TeamSpaces
 
@@ -48,27 +48,23 @@ def require_room(config: BaseConfig, spaces: Spaces, steps_as_one: bool = False)
             _COPIES_OF_A_BATCH * frames * len(spaces.agents) * shown,
             "--envs or --steps, or use --critic local",
         )
-    total = usable_memory()
     for what, (needed, flags) in needs.items():
-        if needed > total:
-            raise InputError(
-                f"{what} need about {needed / 2**30:,.1f} GiB, and this machine has "
-                f"{total / 2**30:,.1f} GiB. Lower {flags}."
-            )
+        require_memory(needed, what, f"Lower {flags}")
 
 
 def is_small_work(config: BaseConfig, spaces: Spaces) -> bool:
     """Whether a CPU is known to beat a GPU, which spends longer on starting kernels than on sums."""
-    is_own = getattr(config, "encoder", None) or getattr(config, "network", "towers") not in (
-        "towers",
-        "siamese",
-    )
+    is_own = getattr(config, "encoder", None) or _has_own_network(config)
     if is_own or not hasattr(config, "hidden") or getattr(config, "collector", None) == "device":
         return False
     rows = min(
         getattr(config, "minibatch", math.inf), getattr(config, "replay_size", config.envs * config.steps)
     )
     return not spaces.has_images and rows * _weights(config, spaces) < _SMALL_PASS
+
+
+def _has_own_network(config: BaseConfig) -> bool:
+    return getattr(config, "network", "towers") not in ("towers", "siamese")
 
 
 def _hidden(config: BaseConfig) -> list[int]:
@@ -85,10 +81,13 @@ def _weights(config: BaseConfig, spaces: Spaces) -> int:
     sizes = {"vector": lambda leaf: math.prod(leaf.shape), "image": lambda leaf: math.prod(leaf.shape) // 8}
     inputs = sum(sizes.get(x.kind, lambda leaf: sum(choice_counts(leaf.space)))(x) for x in spaces.leaves)
     widths, gates = [inputs, *_hidden(config)], 0
-    if isinstance(config, NetworkSettings):
-        if config.network not in ("towers", "siamese"):
+    if isinstance(config, LayerSettings):
+        if _has_own_network(config):
             return 0
-        core = [config.core_size] * (config.core != "mlp")
-        widths = [*widths[bool(config.encoder) :], *core, *config.head_hidden]
-        gates = sum(8 * size**2 * config.core_layers for size in core)
+        if config.encoder:
+            del widths[0]
+        if config.core != "mlp":
+            widths.append(config.core_size)
+            gates = 8 * config.core_size**2 * config.core_layers
+        widths += getattr(config, "head_hidden", ())
     return gates + sum(a * b for a, b in itertools.pairwise([*widths, spaces.output_width]))

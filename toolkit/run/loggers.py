@@ -1,6 +1,5 @@
 """Sending `metrics.jsonl` on to TensorBoard, Weights & Biases or MLflow, through TorchRL's loggers."""
 
-import fcntl
 import os
 import re
 import uuid
@@ -8,10 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from toolkit.config.cache import cache_folder
+from filelock import FileLock
+
 from toolkit.errors import notice, require_extra
-from toolkit.run.folder import RunFolder
-from toolkit.run.metrics import Row, read_rows
+from toolkit.files import cache_folder
+from toolkit.store.folder import RunFolder
+from toolkit.store.rows import Row, read_rows
 
 _PROJECT = "actor-critic-toolkit"
 _SECONDS_TO_FINISH = 20.0
@@ -75,10 +76,10 @@ def _tensorboard(folder: RunFolder, settings: dict[str, Any]) -> _Opened:
 
     home, listing = folder.path.resolve() / "tensorboard", folder.path / "tensorboard-files"
     found = set(home.glob("events.out.tfevents.*"))
-    # Ours may hold rows that the resume has dropped. Runs from before the listing have no others' there.
-    names = listing.read_text().split() if listing.exists() else None
+    # This run's earlier files may hold rows that the resume has dropped. Other programs' files stay.
+    names = listing.read_text().split() if listing.exists() else []
     for old in found:
-        if old.name in names if names is not None else read_rows(folder.metrics):
+        if old.name in names:
             old.unlink()
     logger = TensorboardLogger("tensorboard", str(home.parent))
     listing.write_text("\n".join(file.name for file in set(home.glob("events.out.tfevents.*")) - found))
@@ -118,8 +119,7 @@ def _mlflow(folder: RunFolder, settings: dict[str, Any]) -> _Opened:
         os.environ["MLFLOW_RUN_ID"] = id_file.read_text().strip()  # TorchRL's logger takes no run id
     try:
         address = os.environ.get("MLFLOW_TRACKING_URI", f"sqlite:///{os.path.abspath('mlflow.db')}")
-        with open(cache_folder() / "mlflow.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # a sweep's runs would all create the store at once
+        with FileLock(cache_folder() / "mlflow.lock"):  # a sweep's runs would all create the store at once
             logger = MLFlowLogger(os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT), address)
     finally:
         os.environ.pop("MLFLOW_RUN_ID", None)

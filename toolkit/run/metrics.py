@@ -1,16 +1,13 @@
-"""`metrics.jsonl`: means over the batches since the last row."""
+"""Means over the batches since the last row of metrics, and over the recent episodes."""
 
 import copy
-import json
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from toolkit.envs.batch import Episode
-from toolkit.run.checkpoint import naming, replacing
+from toolkit.store.rows import Row
 
-Row = dict[str, float]
 ENOUGH_EPISODES = 20  # to call a run solved; fewer may be luck
 
 
@@ -21,7 +18,7 @@ class Metrics:
         self.running_return: float | None = None
         self.recent_return: float | None = None  # as on the progress line
         self.steady_return: float | None = None  # the same, but over enough episodes
-        self._latest: list[float] = []
+        self._latest: list[Episode] = []  # the last batch's, and enough before them
 
     @property
     def has_enough_episodes(self) -> bool:
@@ -39,10 +36,17 @@ class Metrics:
             self.add({f"episode_{name}": value for name, value in episode.items()})
         if episodes:
             self._episodes += len(episodes)
-            self._latest = [*self._latest, *(episode["return"] for episode in episodes)][-ENOUGH_EPISODES:]
+            self._latest = [*self._latest, *episodes][-max(ENOUGH_EPISODES, len(episodes)) :]
             mean = sum(episode["return"] for episode in episodes) / len(episodes)
             previous = mean if self.running_return is None else self.running_return
             self.running_return = 0.95 * previous + 0.05 * mean
+
+    def recent_figures(self) -> dict[str, float]:
+        values: dict[str, list[float]] = {}
+        for episode in self._latest:
+            for name, value in episode.items():
+                values.setdefault(name, []).append(value)
+        return {name: sum(own) / len(own) for name, own in values.items()}
 
     def refresh_recent(self) -> None:
         """For when a row is about to be written."""
@@ -50,8 +54,8 @@ class Metrics:
             self.recent_return = entry[0] / entry[1]
             if entry[1] >= ENOUGH_EPISODES:
                 self.steady_return = self.recent_return
-            elif len(self._latest) == ENOUGH_EPISODES:
-                self.steady_return = sum(self._latest) / ENOUGH_EPISODES
+            elif len(self._latest) >= ENOUGH_EPISODES:
+                self.steady_return = self.recent_figures()["return"]
 
     def take_means(self) -> Row:
         """The means of all that was added since the last call."""
@@ -62,43 +66,12 @@ class Metrics:
         return {"episodes": self._episodes} | {name: float(f"{mean:.7g}") for name, mean in means.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        pending = copy.deepcopy(self._pending)
+        pending, latest = copy.deepcopy(self._pending), list(self._latest)
         returns = {"running_return": self.running_return, "recent_return": self.recent_return}
         returns |= {"steady_return": self.steady_return}
-        return {"latest": list(self._latest), "pending": pending, "episodes": self._episodes} | returns
+        return {"latest": latest, "pending": pending, "episodes": self._episodes} | returns
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._pending, self._episodes = state["pending"], state["episodes"]
-        self.running_return, self.recent_return = state["running_return"], state.get("recent_return")
-        self.steady_return, self._latest = (
-            state.get("steady_return", self.recent_return),
-            state.get("latest", []),
-        )
-
-
-def append_row(path: Path, row: Row) -> None:
-    with naming(path), open(path, "a", encoding="utf-8") as file:
-        file.write(json.dumps(row) + "\n")
-
-
-def rewind_rows(path: Path, frames: int) -> None:
-    """Drop the rows after `frames`, which the resumed run will write again, and any torn row."""
-    rows = [row for row in read_rows(path) if row["frames"] <= frames]
-    with replacing(path) as file:
-        file.writelines(json.dumps(row).encode() + b"\n" for row in rows)
-
-
-def read_rows(path: Path) -> list[Row]:
-    return parse_rows(path.read_bytes()) if path.exists() else []
-
-
-def parse_rows(lines: bytes) -> list[Row]:
-    rows = []
-    for line in lines.splitlines():
-        try:
-            row = json.loads(line)
-        except ValueError:
-            continue  # a crash tore it
-        if isinstance(row, dict) and "frames" in row:
-            rows.append(row)
-    return rows
+        self.running_return, self.recent_return = state["running_return"], state["recent_return"]
+        self.steady_return, self._latest = state["steady_return"], state["latest"]

@@ -11,7 +11,7 @@ from typing import Any
 from toolkit.config.base import BaseConfig
 from toolkit.errors import printable
 from toolkit.models import Policy
-from toolkit.run.stored import in_evaluation, load_policy
+from toolkit.run.loading import in_evaluation, load_policy
 
 _USUAL = ("episodes", "returns", "return_mean", "return_std", "length_mean")
 

@@ -3,44 +3,39 @@
 import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from types import TracebackType
-from typing import Any, Self, cast
+from typing import Any, Self
 
-import torch
 from tensordict import TensorDict
 
 from toolkit.collect import Collected, Collector
-from toolkit.config.base import BaseConfig, asked_ranks, without_effect
-from toolkit.config.fields import settings_of
-from toolkit.config.groups import TeamSettings
+from toolkit.config.base import BaseConfig, without_effect
 from toolkit.envs import EnvSource
-from toolkit.errors import InputError, WorkerFailed, notice
+from toolkit.errors import InputError, notice
 from toolkit.graphs import around_compiling
 from toolkit.graphs.gpu import upload
-from toolkit.learn import Learner, OffPolicyConfig, Update
 from toolkit.models import ActorCritic, Agent, Team, TensorDictAgent
-from toolkit.models.normalizer import Standardizer
-from toolkit.parallel.group import Group
-from toolkit.parallel.isolation import go_home, process_kept, seed_globals
+from toolkit.parallel.isolation import process_kept, return_to_start_folder, seed_globals
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.parallel.watchdog import watching
-from toolkit.run.checkpoint import ENV_TRANSFORMS, Checkpoint, as_numpy, storable
+from toolkit.run import building, opening, placement
 from toolkit.run.collecting import Collecting
-from toolkit.run.folder import RunFolder
-from toolkit.run.gaps import require_no_gaps
+from toolkit.run.ending import Ending
 from toolkit.run.hardware import pick_device, torch_threads
-from toolkit.run.keeper import Keeper
-from toolkit.run.limits import is_small_work, require_room
+from toolkit.run.limits import require_room
+from toolkit.run.loading import evaluation_env
 from toolkit.run.loggers import require_logger
 from toolkit.run.result import Result
 from toolkit.run.signals import Signals
 from toolkit.run.state import RunState
 from toolkit.run.stopping import Stopping
-from toolkit.run.stored import evaluation_env, require_fit, restore_transforms
 from toolkit.run.targets import copy_to_targets
 from toolkit.run.warm_start import warm_start
-from toolkit.spaces.team import TeamSpaces
+from toolkit.run.wiring import NormalizerCheck, check_wiring, with_companions
+from toolkit.run.writer import Writer
+from toolkit.store.checkpoint import ENV_TRANSFORMS, Checkpoint
+from toolkit.store.storable import as_numpy, storable
 
 EachBatch = Callable[["Run"], object]
 """The type of `each_batch`."""
@@ -67,30 +62,18 @@ class Run:
         self._config, self._train, self._each_batch = config, train, each_batch
         self._stopping = Stopping(config)
         require_logger(config.logger)
-        self._group = Group(_rank_count(config), config.env_timeout)
+        self._group = placement.make_group(config)
         self.ranks = self._group.ranks
-        if self.ranks.size > 1 and "ranks" not in settings_of(type(config)):
-            raise InputError(f"{config.recipe} has one learner, so it cannot run under torchrun.")
-        best = pick_device(config.device)
+        best_device = pick_device(config.device)  # first, because trying the env may take long
         self.env = EnvSource.from_settings(vars(config))
-        _require_kind(config, self.env)
-        if (
-            config.device == "auto"
-            and best.type == "cuda"
-            and self.ranks.size == 1
-            and is_small_work(config, self.env.spaces)
-        ):
-            notice("This network is small, so the CPU is faster than the GPU. --device cuda overrides that.")
-            best = torch.device("cpu")
-        self.device = self._group.own_device(best, config.device)
+        opening.require_kind(config, self.env)
+        self.device = placement.own_device(config, best_device, self.env.spaces, self._group)
         require_room(config, self.env.spaces, self.env.steps_as_one)
         self._evaluation_env = evaluation_env(config, self.env) if self.ranks.rank == 0 else self.env
         self._state = RunState(config)
         self._signals = Signals()
         self._collecting = Collecting(self.env.is_exclusive, getattr(config, "worker_restarts", 0))
-        self._is_empty = True  # until something may have been trained
-        self._keeper: Keeper | None = None
-        self._has_batches = False
+        self._ending = Ending(self._state, self._group, self._signals, self._collecting, self._make_writer)
         self._env_changes: dict[str, Any] = {}  # that the open envs have yet to get
         self._code = {name: getattr(config, name, None) for name in ("network", "encoder")}
         self._in_hand: list[Collected] = []  # each rank's batch, while it is being trained on
@@ -116,9 +99,17 @@ class Run:
         return self._state.metrics.recent_return
 
     @property
+    def recent_figures(self) -> dict[str, float]:
+        """Means over the last 20 training episodes, or all that ended in the latest batch if those are more.
+
+        It has `return`, `length` and the numbers from `info`. It is the same on every rank.
+        """
+        return self._state.metrics.recent_figures()
+
+    @property
     def evaluation(self) -> dict[str, Any] | None:
         """The figures of this process's latest evaluation, if it has made one."""
-        return self._keeper.evaluation if self._keeper else None
+        return self._ending.writer.evaluation if self._ending.writer else None
 
     def set_env(self, **values: Any) -> None:
         """Set attributes of every training env, from the next batch that has not begun. A resume keeps them.
@@ -137,40 +128,32 @@ class Run:
 
     def make_model(self) -> ActorCritic:
         """The network that the config describes, for this run's env and on its device."""
-        torch.manual_seed(derive_seed(self._config.seed, Stream.WEIGHTS))  # the same on every rank
-        return ActorCritic.from_config(self.env.spaces, self._config).to(self.device)
+        return building.make_model(self._config, self.env.spaces).to(self.device)
 
     def make_team(self) -> Team:
         """The same for an env with several agents, from a `TeamConfig`."""
-        torch.manual_seed(derive_seed(self._config.seed, Stream.WEIGHTS))
-        return Team.from_config(cast(TeamSpaces, self.env.spaces), self._config).to(self.device)
+        return building.make_team(self._config, self.env.spaces).to(self.device)
 
     def make_agent(self, make_policy: Callable[..., Any], **arguments: Any) -> TensorDictAgent:
         """An agent on this run's device, whose policy is `make_policy(run.env.spaces, **arguments)`.
 
         It seeds torch alike on every rank, so make the other networks after it.
         """
-        torch.manual_seed(derive_seed(self._config.seed, Stream.WEIGHTS))
         self._code["network"] = make_policy
-        agent = TensorDictAgent(make_policy, self.env.spaces, **arguments)
-        if isinstance(self._config, OffPolicyConfig) and self._config.normalize:
-            agent.standardizer = Standardizer(agent.spaces)
-        return agent.to(self.device)
+        return building.make_agent(self._config, self.env.spaces, make_policy, arguments).to(self.device)
 
     def track(self, *, model: Agent, learner: Any = None, **others: Any) -> None:
         """Save these in every checkpoint, and restore them now on resume. Each has a `state_dict`.
 
         Track a loss that has networks of its own, unless a `Learner` trains it.
         """
-        parts = {"model": model, **({} if learner is None else {"learner": learner}), **others}
-        parts |= {f"{name}.loss": own._loss_state for name, own in parts.items() if isinstance(own, Learner)}
-        updates = {name: own._stepping if isinstance(own, Learner) else own for name, own in parts.items()}
-        parts |= {
-            f"{name}.compiling": own._history for name, own in updates.items() if isinstance(own, Update)
-        }
+        parts = with_companions(
+            {"model": model, **({} if learner is None else {"learner": learner}), **others}
+        )
+        self._normalizer_check = NormalizerCheck(parts)
         if self.env.transforms:
             parts[ENV_TRANSFORMS] = self.env.transforms
-        self._state.track(parts, self._fetch_page, functools.partial(require_no_gaps, parts, self.ranks))
+        self._state.track(parts, self._fetch_page, functools.partial(check_wiring, parts, self.ranks))
         if self._config.init_from and not self._state.is_resumed:
             warm_start(model, self._config.init_from, self.env, report=self.ranks.rank == 0)
             copy_to_targets(parts.values())
@@ -181,8 +164,8 @@ class Run:
         In a loop that does not use `batches`, this is also where a signal stops the run.
         """
         self._state.metrics.add({**(metrics or {}), **named})
-        if not self._has_batches:
-            self._is_empty = False
+        if not self._ending.uses_batches:
+            self._ending.may_have_trained = True
             with self._signals.interruptible():
                 pass
 
@@ -203,19 +186,12 @@ class Run:
         state = self._state
         if not state.tracked:
             raise RuntimeError("Call run.track(model=..., learner=...) before run.batches().")
-        self._has_batches = True
-        if self._stopping.goal is None:
-            self._stopping.goal = stop_at
-        goal = self._stopping.goal
-        # A start that is past the goal would end the run as solved before it had played.
-        may_start_there = first_return is not None and (goal is None or first_return < goal)
-        self._stopping.has_fixed_start = may_start_there
-        if state.metrics.running_return is None and may_start_there:
-            state.metrics.running_return = first_return
+        self._ending.uses_batches = True
+        self._stopping.set_goal(stop_at, first_return, state.metrics)
         if self.ranks.rank == 0:
-            keeper = self._keeper = self._make_keeper()
+            writer = self._ending.writer = self._make_writer()
             if state.counters.owed_since is not None:
-                keeper.after_batch(state.counters.owed_since, self._is_over())
+                writer.after_batch(state.counters.owed_since, self._is_over())
         self._collecting.collector = collector
         expects_old_episodes = self.frames > 0 and self.ranks.rank == 0
         while self._goes_on():
@@ -232,11 +208,13 @@ class Run:
             if to_device:
                 batch = upload(batch, self.device, self._config.pin_memory)
             arrived = time.perf_counter()
-            self._in_hand, self._is_empty = shares, False
+            self._in_hand = shares
+            self._ending.may_have_trained = self._ending.is_in_update = True
             if len(batch):
                 state.model.observe(batch, self.ranks.sum)
             state.metrics.add_episodes([episode for share in shares for episode in share.episodes])
             yield batch
+            self._normalizer_check.after_batch()
             self.log(collected.metrics, collect_s=arrived - began, learn_s=time.perf_counter() - arrived)
             self._after_batch()
 
@@ -247,16 +225,13 @@ class Run:
             checkpoint = self._open_folder(held) if self.ranks.rank == 0 else None
             held.enter_context(torch_threads(config.threads))
             held.callback(self._group.close)
-            as_other_rank = (
-                functools.partial(_train_as_other_rank, self._train, self.env) if self._train else None
-            )
-            self._group.join(as_other_rank, config, self.device)
+            placement.join_ranks(self._group, self._train, config, self.env, self.device)
             checkpoint = self.ranks.gather(checkpoint)[0]
             if checkpoint and self.ranks.rank > 0:
                 self._state.resume_from(checkpoint)
             self.env.changes = dict(self._state.env_changes)
             seed_globals(derive_seed(config.seed, Stream.GLOBAL, self.ranks.rank, 0, 0))
-            held.enter_context(watching(self._save_before_exit))
+            held.enter_context(watching(self._ending.before_forced_exit))
             held.enter_context(around_compiling(self._compiling))
             if not self._group.is_started_by_rank_0:
                 self._signals.install()
@@ -270,28 +245,17 @@ class Run:
         with self._held:
             self._held.callback(self._collecting.close)  # after the save, because an env may hang in it
             if error is not None:
-                return self._abandon(error)
+                return self._ending.abandon(error)
             try:
                 self._finish()
             except BaseException as late_error:
-                self._abandon(late_error)
+                self._ending.abandon(late_error)
                 raise
 
     def _open_folder(self, held: ExitStack) -> Checkpoint | None:
         config = self._config
-        labels = (config.recipe, self.env.name.rpartition(":")[2], f"seed{config.seed}")
-        self._folder = RunFolder(config.out) if config.out else RunFolder.new(*labels)
-        held.callback(self._folder.release)
-        self._folder.claim(config.resume)
-        checkpoint = self._folder.last_checkpoint() if config.resume else None
-        if checkpoint:
-            self._state.resume_from(checkpoint)
-            require_fit(self.env, checkpoint)
-            restore_transforms(self.env, checkpoint)
-        for sentence in self.env.lost_state():
-            if not checkpoint:
-                raise InputError(sentence)
-            notice(f"warning: {sentence}")  # the run has begun so
+        self._folder = opening.claim_folder(config, self.env, held)
+        checkpoint = opening.resume(config, self.env, self._folder, self._state)
         for sentence in without_effect(config, self, checkpoint["config"] if checkpoint else None):
             notice(f"warning: {sentence}")
         return checkpoint
@@ -303,12 +267,12 @@ class Run:
     @contextmanager
     def _compiling(self) -> Iterator[None]:
         with ExitStack() as held:
-            if self._keeper and self._in_hand:  # a policy is too quickly compiled to speak of
-                held.enter_context(self._keeper.progress.waiting("Compiling the update"))
+            if (writer := self._ending.writer) and self._in_hand:  # a policy compiles too fast to announce
+                held.enter_context(writer.progress.waiting("Compiling the update"))
             held.enter_context(self._signals.interruptible())
             yield
 
-    def _make_keeper(self) -> Keeper:
+    def _make_writer(self) -> Writer:
         parts = (
             self._config,
             self._folder,
@@ -318,25 +282,11 @@ class Run:
             self._collecting,
         )
         try:
-            return Keeper(*parts, is_over=self._has_batches and self._is_over())
+            return Writer(*parts, is_over=self._ending.uses_batches and self._is_over())
         except InputError:
             if not self._state.is_resumed:
                 self._folder.erase()
             raise
-
-    def _keep_what_is_tracked(self) -> None:
-        """For a recipe that trains without `batches`."""
-        if self._state.tracked and not self._has_batches and self.ranks.rank == 0 and not self._keeper:
-            self._keeper = self._make_keeper()
-
-    def _is_a_failed_start(self, error: BaseException) -> bool:
-        is_early = isinstance(error, InputError) or not self._collecting.has_started
-        return self._is_empty and self._has_batches and is_early
-
-    def _save_before_exit(self, error: BaseException) -> None:
-        """Called from the watchdog's thread, when an env will not give the main one back."""
-        if self._keeper:
-            self._keeper.abandon(error, not self._in_hand, self._is_a_failed_start(error))
 
     def _after_batch(self) -> None:
         counters, before = self._state.counters, self.frames
@@ -345,14 +295,14 @@ class Run:
         self._state.positions = {
             i: place for share in self._in_hand for i, place in (share.positions or {}).items()
         }
-        self._in_hand = []
+        self._in_hand, self._ending.is_in_update = [], False
         self.log(self._state.model.metrics())
-        if self._keeper:
-            self._keeper.refresh_recent(before)
+        if writer := self._ending.writer:
+            writer.refresh_recent(before)
             if self._each_batch:
                 self._each_batch(self)
             self._stopping.watch_the_clock()
-            self._keeper.after_batch(before, self._is_over())
+            writer.after_batch(before, self._is_over())
 
     def _is_over(self) -> bool:
         return self._stopping.status(self._state) is not None
@@ -369,56 +319,12 @@ class Run:
     def _finish(self) -> None:
         if self._in_hand:  # the recipe left its loop with `break`
             self._after_batch()
-        self._keep_what_is_tracked()
         result = None
-        if self._keeper:
+        if writer := self._ending.writer_for_last_save():
             status = self._stopping.status(self._state) or "finished"
-            evaluation = self._keeper.finish(status)
-            go_home()  # the path may be relative
+            evaluation = writer.finish(status)
+            return_to_start_folder()  # the path may be relative
             result = Result(self._folder.path, status, self.frames, self._state.wall_s(), evaluation)
         if result := self.ranks.gather(result)[0]:
             self.result = result
             result._remember(self._config, self._code)
-
-    def _abandon(self, error: BaseException) -> None:
-        self._signals.ignore()
-        self._group.is_broken = True
-        stopped = self._signals.received is not None
-        cause = error
-        if not stopped and isinstance(error, RuntimeError):
-            try:
-                self._group.raise_failure()
-            except WorkerFailed as failure:
-                cause = failure
-        if not (self._is_empty and (self._state.is_resumed or isinstance(error, InputError))):
-            with suppress(FloatingPointError):  # there is no good state to save
-                self._keep_what_is_tracked()
-        if self._keeper:
-            self._keeper.abandon(
-                None if stopped else cause, not self._in_hand, self._is_a_failed_start(error)
-            )
-        if stopped:
-            raise self._signals.exit() from None
-        if cause is not error:
-            raise cause from None
-
-
-def _train_as_other_rank(train: Callable[[Any], Any], env: EnvSource, config: BaseConfig) -> None:
-    env.register_here()
-    train(config)
-
-
-def _require_kind(config: BaseConfig, env: EnvSource) -> None:
-    has_agents, trains_team = isinstance(env.spaces, TeamSpaces), isinstance(config, TeamSettings)
-    if has_agents and not trains_team:
-        raise InputError(
-            f"{env.name} has several agents, and {config.recipe} trains one. Use the recipe mappo."
-        )
-    if trains_team and not has_agents:
-        raise InputError(f"{config.recipe} needs a PettingZoo env, and {env.name} has one agent. Use ppo.")
-
-
-def _rank_count(config: BaseConfig) -> int:
-    """`ranks = None` means one for each GPU, if the device is left open."""
-    cards = torch.cuda.device_count() if config.device in ("auto", "cuda") else 0
-    return asked_ranks(config) or max(1, cards)

@@ -10,18 +10,20 @@ from torchrl.data import ReplayBuffer
 from torchrl.objectives import LossModule
 
 from toolkit.collect.positions import Positions
-from toolkit.config.base import BaseConfig, stored_settings, with_older_defaults
+from toolkit.config.base import BaseConfig, stored_settings
 from toolkit.config.fields import flag, settings_of
-from toolkit.config.files import is_same
+from toolkit.config.older import upgraded
+from toolkit.config.toml import is_same
+from toolkit.config.user_code import defines_recipe
 from toolkit.errors import InputError, notice
-from toolkit.learn import Replay, ReplayMemory
-from toolkit.learn.off_policy.replay import Shelf
 from toolkit.models import Agent
 from toolkit.parallel.seeds import Stream, derive_seed
-from toolkit.run.checkpoint import EVOLVED, Checkpoint, as_numpy, require_finite, storable
 from toolkit.run.evolving import Numbers, evolve, numbers_in
 from toolkit.run.metrics import Metrics
 from toolkit.run.targets import copy_to_targets
+from toolkit.store.checkpoint import EVOLVED, Checkpoint
+from toolkit.store.pages import Paged, Pages
+from toolkit.store.storable import as_numpy, require_finite, storable
 
 
 @dataclasses.dataclass
@@ -48,6 +50,7 @@ class RunState:
         self.env_changes: dict[str, Any] = {}
         self.is_resumed = self.has_new_settings = False
         self.settings = stored_settings(config)
+        self._recipe_file = config._script if config._script and defines_recipe(config._script) else None
         self.counters = Counters()
         self.tracked: dict[str, Any] = {}
         self._stored: Checkpoint | None = None
@@ -59,7 +62,7 @@ class RunState:
                 f"This run was made by {checkpoint['recipe']}, not {self._config.recipe}. "
                 "Resume it with that."
             )
-        stored = with_older_defaults(type(self._config), checkpoint["config"])
+        stored = upgraded(type(self._config), checkpoint["config"])
         for name, setting in settings_of(type(self._config)).items():
             before = stored.get(name, self.settings.get(name))
             if not setting.changeable and not is_same(before, self.settings[name]):
@@ -68,14 +71,11 @@ class RunState:
                     "resume. Leave it out, or start a new run in another --out."
                 )
         self.counters = Counters(
-            **{
-                field.name: checkpoint.get(field.name, field.default)
-                for field in dataclasses.fields(Counters)
-            }
+            **{field.name: checkpoint[field.name] for field in dataclasses.fields(Counters)}
         )
         self._clock_zero -= self.counters.wall_s
         self.positions, self.is_resumed = as_numpy(checkpoint["positions"]), True
-        self._stored, self.env_changes = checkpoint, as_numpy(checkpoint.get("env_changes", {}))
+        self._stored, self.env_changes = checkpoint, as_numpy(checkpoint["env_changes"])
         self.has_new_settings = not all(is_same(stored.get(k, v), v) for k, v in self.settings.items())
 
     def wall_s(self) -> float:
@@ -109,12 +109,13 @@ class RunState:
         states = stored["tracked"] | {"model": stored["model_state_dict"]}
         states |= {"learner": stored["optimizer_state_dict"]} if stored["optimizer_state_dict"] else {}
         if EVOLVED in stored:
-            rates = {path: own for path, own in numbers_in(states).items() if path.endswith("/lr")}
-            evolve(states, stored.get("as_made", rates if "lr" in stored[EVOLVED] else {}), self._as_made)
+            evolve(states, stored["as_made"], self._as_made)
         for name, part in parts.items():
             try:
-                if name in states:
-                    part.load_state_dict(states[name], *[fetch] * isinstance(part, Replay))
+                if name in states and isinstance(part, Paged):
+                    part.restore(states[name], fetch)
+                elif name in states:
+                    part.load_state_dict(states[name])
             except RuntimeError as error:
                 cause = " ".join(str(error).split())[:200]
                 raise InputError(
@@ -125,7 +126,7 @@ class RunState:
             notice(f"warning: the checkpoint has no {' or '.join(missing)}, so that starts afresh.")
         torch.set_rng_state(stored["generator"])
         if (device := parts["model"].device).type == "cuda":
-            if stored.get("card_generator") is None:  # the weights' seed would give the first noise again
+            if stored["card_generator"] is None:  # the weights' seed would give the first noise again
                 torch.cuda.manual_seed_all(
                     derive_seed(self._config.seed, Stream.WEIGHTS, self.counters.frames)
                 )
@@ -142,7 +143,9 @@ class RunState:
         device = self.model.device
         return dataclasses.asdict(self.counters) | {
             "recipe": self._config.recipe,
+            "recipe_file": self._recipe_file,
             "config": self.settings,
+            "pages": [],
             "model": self.model.describe(),
             "model_state_dict": states.pop("model"),
             "optimizer_state_dict": states.pop("learner", {}),
@@ -154,20 +157,21 @@ class RunState:
             "card_generator": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
         }
 
-    def bulky_as_of_now(self) -> Callable[[Checkpoint, Shelf], Checkpoint]:
-        """A function that adds the states which `capture` leaves out: as they are now, where they can be."""
-        parts = {name: part for name, part in self.tracked.items() if _is_bulky(part)}
-        paged = {name: part._mark() for name, part in parts.items() if isinstance(part, Replay)}
-        others = {
-            name: part._mark() if isinstance(part, ReplayMemory) else part.state_dict
-            for name, part in parts.items()
-            if name not in paged
-        }
+    def bulky_as_of_now(self) -> Callable[[Checkpoint, Pages], Checkpoint]:
+        """A function that adds the parts which `capture` leaves out.
 
-        def add(checkpoint: Checkpoint, shelf: Shelf) -> Checkpoint:
-            states = {name: read(shelf) for name, read in paged.items()}
-            pages = [page for own in states.values() for *_, page in own["pages"] if isinstance(page, str)]
-            states |= {name: storable(read(), name, copy=False) for name, read in others.items()}
+        A `Paged` part is added as it is now, even if it has changed since. Any other is added as it is then.
+        """
+        parts = {name: part for name, part in self.tracked.items() if _is_bulky(part)}
+        snapshots = {name: part.snapshot() for name, part in parts.items() if isinstance(part, Paged)}
+
+        def add(checkpoint: Checkpoint, files: Pages) -> Checkpoint:
+            states, pages = {}, []
+            for name, part in parts.items():
+                state = snapshots[name](files) if name in snapshots else part.state_dict()
+                states[name] = storable(state, name, copy=False)
+                if name in snapshots:
+                    pages += [page for *_, page in state.get("pages", ()) if isinstance(page, str)]
             return checkpoint | {"tracked": checkpoint["tracked"] | states, "pages": pages}
 
         return add

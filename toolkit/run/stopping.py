@@ -4,6 +4,7 @@ import time
 
 from toolkit.config.base import BaseConfig
 from toolkit.errors import notice
+from toolkit.run.metrics import Metrics
 from toolkit.run.state import RunState
 
 
@@ -13,6 +14,15 @@ class Stopping:
         self.has_fixed_start = False  # of the running return, which one episode then moves only a little
         self._began = time.monotonic()
         self._last_look: float | None = None
+
+    def set_goal(self, stop_at: float | None, first_return: float | None, metrics: Metrics) -> None:
+        """A recipe's own `stop_at` counts if the config names none."""
+        if self.goal is None:
+            self.goal = stop_at
+        # A start that is past the goal would end the run as solved before it had played.
+        self.has_fixed_start = first_return is not None and (self.goal is None or first_return < self.goal)
+        if metrics.running_return is None and self.has_fixed_start:
+            metrics.running_return = first_return
 
     def watch_the_clock(self) -> None:
         """Call after each batch. It stops if one more like the last would pass the time limit."""

@@ -3,15 +3,17 @@
 from collections import defaultdict
 from typing import cast
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from toolkit.config.fields import flag
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice
 from toolkit.models import ActorCritic, Agent, TensorDictAgent
-from toolkit.models.handover import hand_over
-from toolkit.run.folder import open_checkpoint
-from toolkit.run.stored import restore_transforms, stored_model
+from toolkit.models.networks.layers import weighted_layers
+from toolkit.models.networks.towers import Towers
+from toolkit.run.loading import restore_transforms, stored_model
+from toolkit.store.folder import open_checkpoint
 
 
 def warm_start(model: Agent, run: str, env: EnvSource, report: bool) -> None:
@@ -22,13 +24,15 @@ def warm_start(model: Agent, run: str, env: EnvSource, report: bool) -> None:
     except InputError:
         notice(f"warning: {run} saved the state of transforms that this env lacks, so that is not loaded.")
     theirs = checkpoint["model_state_dict"]
-    if isinstance(model, TensorDictAgent) and "kind" not in checkpoint["model"]:
-        hand_over(cast(ActorCritic, stored_model(checkpoint, "cpu", {}, trust_code=False)), model, run)
-        return notice(f"Loaded from {run}: its policy. The critics start afresh.") if report else None
-    if isinstance(model, ActorCritic) and "architecture" in checkpoint["model"]:
+    if isinstance(model, TensorDictAgent) and checkpoint["model"]["kind"] == "actor-critic":
+        _take_policy(cast(ActorCritic, stored_model(checkpoint, "cpu", {}, trust_code=False)), model, run)
+        if report:
+            notice(f"Loaded from {run}: its policy. The critics start afresh.")
+        return
+    if isinstance(model, ActorCritic) and checkpoint["model"]["kind"] in ("actor-critic", "team"):
         has_scaled_images = any(getattr(part, "span", None) is not None for part in model.modules())
         for name, is_used in (("scale_actions", model.scales_actions), ("scale_images", has_scaled_images)):
-            if is_used and not checkpoint["model"]["architecture"].get(name):
+            if is_used and not checkpoint["model"]["architecture"][name]:
                 raise InputError(
                     f"{run} was trained with {flag('no_' + name)}, and would act otherwise. Add that flag."
                 )
@@ -54,3 +58,56 @@ def warm_start(model: Agent, run: str, env: EnvSource, report: bool) -> None:
     }
     if report:
         notice("\n".join(f"{title}: {', '.join(names)}" for title, names in lists.items() if names))
+
+
+@torch.no_grad()
+def _take_policy(source: ActorCritic, agent: TensorDictAgent, run: str) -> None:
+    """`agent` then takes the greedy actions that `source` takes. Their layers are paired in order."""
+    network, shape, spaces = source.network, source.architecture, source.spaces
+    if not isinstance(network, Towers) or shape.encoder or not agent.spaces.fits(spaces):
+        raise InputError(
+            f"{run} has other spaces, or not the built-in network, so this cannot start from it."
+        )
+    if source.is_recurrent or agent.front.has_layers:
+        raise InputError("A core or an encoder lies elsewhere in an off-policy agent. Leave out --init-from.")
+    if spaces.continuous and not (shape.squash_mean and shape.scale_actions):
+        raise InputError(f"To start from {run} here, it must be trained with --squash-mean, as bc is.")
+    theirs = [network.encoder, network.trunk, network.actor]
+    statistics = source.normalizer.moments.state_dict()
+    has_same_statistics = statistics.keys() == agent.normalizer.moments.state_dict().keys()
+    if _outline(*theirs) != _outline(agent.policy) or not has_same_statistics:
+        flags = [
+            "--hidden",
+            *map(str, [*shape.hidden, *shape.head_hidden]),
+            "--activation",
+            *shape.activation,
+        ]
+        for name in ("normalize", "normalize_images", "layer_norm"):
+            flags.append(flag(name if getattr(shape, name) else f"no_{name}"))
+        raise InputError(f"The policy of {run} does not fit this one. Use {' '.join(flags)}.")
+    *their_layers, their_last = weighted_layers(*theirs)
+    *our_layers, last = weighted_layers(agent.policy)
+    for own, other in zip(our_layers, their_layers, strict=True):
+        own.load_state_dict(other.state_dict())
+    # A Gaussian's log std comes after its means, and a duelling head's value before its advantages.
+    count = spaces.output_width
+    rows = slice(count) if spaces.continuous else slice(-count, None)
+    last.weight.zero_()[rows] = their_last.weight
+    last.bias.zero_()[rows] = their_last.bias
+    if source.log_std is not None and len(last.bias) == 2 * count:
+        last.bias[count:] = source.log_std * shape.log_std_scale
+    agent.normalizer.moments.load_state_dict(statistics)
+
+
+def _outline(*modules: nn.Module | None) -> list[object]:
+    """The kind and shape of each layer before the last linear one."""
+    found: list[object] = []
+    last = weighted_layers(*modules)[-1:]
+    for layer in (part for module in modules if module is not None for part in module.modules()):
+        if layer in last:
+            break
+        if type(layer).__module__.startswith("torch.nn") and not isinstance(
+            layer, nn.Sequential | nn.ModuleList
+        ):
+            found.append((type(layer), [weight.shape for weight in layer.parameters()]))
+    return found if last else [None]

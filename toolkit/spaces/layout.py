@@ -4,23 +4,25 @@ Each leaf of an observation is one named array. An action is one row: the index 
 then every continuous value. A mask is one row with an entry for each option of each choice.
 """
 
+import copy
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
 from toolkit.errors import InputError, suggest
-from toolkit.spaces.stored import describe_space, rebuild_space
+from toolkit.spaces.described import describe_space, rebuild_space
 
 Path = tuple[str | int, ...]
 Arrays = dict[str, np.ndarray]
 _NO_BOUND = 1e18  # its square is the most that float32 holds
 MASK = "action_mask"
+FEATURES = "features"  # what an encoder or a core that several networks share makes of an observation
 ACHIEVED, DESIRED = ("observation", "achieved_goal"), ("observation", "desired_goal")  # of a goal env
 _MOST_NUMBERS = {"observation": 100_000_000, "action": 10_000_000}
 _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -33,10 +35,16 @@ class Leaf:
     kind: Literal["vector", "image", "discrete", "features"]  # the last are read as they are
     space: Any
     dtype: np.dtype
+    is_standardized: bool = False  # an image that reaches networks as floats, from the agent's normaliser
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(int(size) for size in self.space.shape)
+
+    @property
+    def module_name(self) -> str:
+        """Its key, as a name in a `state_dict`, where a dot would begin another module."""
+        return self.key.replace("%", "%25").replace(".", "%2E")
 
     def pick(self, observation: Any) -> Any:
         for part in self.path:
@@ -121,8 +129,21 @@ class Spaces:
 
         That is `"observation"`, or for a Dict or Tuple `("observation", "position")` and so on.
         """
-        paths = [(*["observation"] * (not self._own_keys), *map(str, leaf.path)) for leaf in self.leaves]
-        return [path if len(path) > 1 else path[0] for path in paths]
+        return [self._nested_key(leaf) for leaf in self.leaves]
+
+    def _nested_key(self, leaf: Leaf) -> Any:
+        if leaf.key == FEATURES:
+            return FEATURES
+        path = tuple(map(str, leaf.path))
+        if not self._own_keys:
+            path = ("observation", *path)
+        return path if len(path) > 1 else path[0]
+
+    def with_leaves(self, leaves: Sequence[Leaf]) -> Self:
+        """The same actions, for a network that reads these inputs."""
+        spaces = copy.copy(self)
+        spaces.leaves = list(leaves)
+        return spaces
 
     @property
     def width(self) -> int:
@@ -251,7 +272,7 @@ class Spaces:
             rebuild_space(data["action"]),
             data["ignore_keys"],
             data["masked"],
-            data.get("own_keys", False),
+            data["own_keys"],
         )
 
     def fits(self, other: "Spaces", unread: tuple[str, ...] = ()) -> bool:
@@ -272,6 +293,16 @@ def choice_counts(space: Any) -> list[int]:
     if isinstance(space, spaces.MultiDiscrete):
         return space.nvec.flatten().tolist()
     return [int(space.n)] if isinstance(space, spaces.Discrete) else []
+
+
+def is_image(space: Any) -> bool:
+    if not isinstance(space, spaces.Box) or space.dtype != np.uint8:
+        return False
+    return len(space.shape) in (3, 4) or (len(space.shape) == 2 and min(space.shape) >= 16)
+
+
+def has_channels_last(shape: tuple[int, ...]) -> bool:
+    return len(shape) > 2 and shape[-1] < shape[-3]
 
 
 def has_key(space: spaces.Space, key: str) -> bool:
@@ -321,8 +352,7 @@ def _leaf(path: Path, space: spaces.Space) -> Leaf:
     if not isinstance(space, spaces.Box | spaces.MultiBinary):
         fix = f"Leave it out with --ignore-keys {_name(path)}" if path else "Wrap the env to give numbers"
         raise InputError(f"{key} is a {type(space).__name__} space, which a network cannot read. {fix}.")
-    is_picture = len(space.shape) in (3, 4) or (len(space.shape) == 2 and min(space.shape) >= 16)
-    if space.dtype == np.uint8 and is_picture:
+    if is_image(space):
         return Leaf(key, path, "image", space, np.dtype(np.uint8))
     return Leaf(key, path, "vector", space, np.dtype(np.float32))
 

@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from toolkit.errors import InputError
+from toolkit.spaces.described import describe_space, rebuild_space
 from toolkit.spaces.layout import MASK, Spaces
-from toolkit.spaces.stored import describe_space, rebuild_space
 
 TEAM = "team"
 # Each has an entry for each agent. The last three tell of the step that led to the observation.

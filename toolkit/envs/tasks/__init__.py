@@ -11,3 +11,6 @@ gymnasium.register(
     max_episode_steps=500,
     reward_threshold=475,
 )
+gymnasium.register(
+    "toolkit/PendulumNoVelocity-v0", "toolkit.envs.tasks.no_velocity:pendulum", max_episode_steps=200
+)

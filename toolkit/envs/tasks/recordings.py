@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from toolkit.config.files import user_path
 from toolkit.config.literals import split_values
 from toolkit.envs.tasks.columns import SUFFIXES, Columns
 from toolkit.envs.tasks.time_order import time_step
 from toolkit.errors import InputError, warn_once
+from toolkit.files import user_path
 
 _FEATURES, _ACTIONS, _CUE_LAG, _GENERATED_ROWS = 65, 3, 3, 200_000
 _ARRAYS, _MOST_BYTES, _MOST_TEXT = (".npy", ".npz"), 16 << 30, 1 << 29

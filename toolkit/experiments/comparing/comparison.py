@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit.config.files import user_path
 from toolkit.errors import InputError, printable, suggest
 from toolkit.experiments.comparing.estimates import Estimate, chance_of_beating, curve, interquartile_mean
 from toolkit.experiments.comparing.figures import Line, draw_comparison
 from toolkit.experiments.comparing.report import report_page
 from toolkit.experiments.comparing.runs import StoredRun, find_runs, grouped, repeats_a_seed
-from toolkit.experiments.outputs import draft_of
+from toolkit.experiments.outputs import output_draft
 from toolkit.experiments.tables import aligned, as_csv
-from toolkit.run.folder import RunFolder
+from toolkit.files import user_path
+from toolkit.store.folder import RunFolder
 
 _ENOUGH_SEEDS = 5
 _AXES = ("frames", "wall_s")
@@ -172,5 +172,5 @@ def _write(comparison: Comparison, groups: dict[str, list[StoredRun]], out: Path
         _tables(comparison), pictures["svg"], listed, comparison.warnings
     ).encode(errors="backslashreplace")
     for name, content in files.items():
-        with draft_of(out / name) as draft:
+        with output_draft(out / name) as draft:
             draft.write_bytes(content)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torchrl.collectors import bootstrap_estimate
 
-from toolkit.run.metrics import Row
+from toolkit.store.rows import Row
 
 _RESAMPLES, _MOST_POINTS = 2_000, 60
 

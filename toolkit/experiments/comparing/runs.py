@@ -12,12 +12,13 @@ from typing import Any
 
 from toolkit.collect import CollectorConfig
 from toolkit.config import RunConfig
-from toolkit.config.base import with_older_defaults
 from toolkit.config.fields import settings_of
-from toolkit.config.files import from_stored, read_toml, to_stored, user_path
+from toolkit.config.older import upgraded
+from toolkit.config.toml import from_stored, read_toml, simplified
 from toolkit.errors import InputError
-from toolkit.run.folder import RunFolder
-from toolkit.run.metrics import Row, read_rows
+from toolkit.files import user_path
+from toolkit.store.folder import RunFolder
+from toolkit.store.rows import Row, read_rows
 
 _ROLES = {name: setting.role for name, setting in settings_of(CollectorConfig).items()}
 INCIDENTAL = {name for name, role in _ROLES.items() if role == "incidental"}
@@ -102,7 +103,7 @@ def shown(value: Any) -> str:
         value
         if isinstance(value, str)
         else json.dumps(
-            to_stored(value) if isinstance(value, dict) else value, separators=(",", ":"), default=str
+            simplified(value) if isinstance(value, dict) else value, separators=(",", ":"), default=str
         )
     )
 
@@ -144,9 +145,8 @@ def _run_folders(path: Path, warnings: list[str]) -> Iterator[RunFolder]:
 
 def _read(folder: RunFolder) -> StoredRun:
     # A run from before a setting existed ran with its default.
-    defaults = from_stored(to_stored({s.name: s.default for s in settings_of(RunConfig).values()}))
-    defaults |= with_older_defaults(RunConfig, {})
-    stored = read_toml(folder.config)
+    defaults = from_stored(simplified({s.name: s.default for s in settings_of(RunConfig).values()}))
+    stored = upgraded(RunConfig, read_toml(folder.config))
     if not {"env", "seed"} <= stored.keys() or not isinstance(stored["seed"], int):
         raise InputError("its config.toml is not a run's.")
     rows = [

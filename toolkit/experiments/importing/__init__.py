@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from toolkit.config.files import user_path
 from toolkit.errors import InputError
 from toolkit.experiments.importing.layouts import from_known_layout
 from toolkit.experiments.importing.sb3 import from_sb3
 from toolkit.experiments.importing.sb3_files import is_archive
+from toolkit.files import user_path
 from toolkit.parallel.isolation import process_kept
-from toolkit.run.folder import RunFolder
+from toolkit.store.folder import RunFolder
 
 
 def import_checkpoint(

@@ -12,12 +12,12 @@ from gymnasium.spaces import Box, Dict, Discrete
 from toolkit.config import RunConfig
 from toolkit.errors import InputError
 from toolkit.experiments.importing.sb3_files import read_old_torch_file
-from toolkit.learn.flat_optimizer import FlatOptimizer
+from toolkit.learn.optimizer import FlatOptimizer
 from toolkit.models import ActorCritic
 from toolkit.recipes import a3c, ppo
-from toolkit.run.checkpoint import Checkpoint, load_tensors
 from toolkit.run.state import RunState
 from toolkit.spaces import Spaces
+from toolkit.store.checkpoint import Checkpoint, load_tensors
 
 
 class _Layout(NamedTuple):

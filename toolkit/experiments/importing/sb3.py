@@ -32,11 +32,12 @@ from toolkit.experiments.importing.sb3_networks import (
     with_action_first,
 )
 from toolkit.models import ActorCritic, EpsilonGreedy, Spaces, TensorDictAgent, perceptron
-from toolkit.models.handover import layers_of
-from toolkit.models.normalizer import RunningMoments, Standardizer
+from toolkit.models.moments import RunningMoments
+from toolkit.models.networks.layers import weighted_layers
 from toolkit.recipes import a2c, dqn, ppo, sac, td3
-from toolkit.run.checkpoint import Checkpoint
+from toolkit.run.building import make_agent
 from toolkit.run.state import RunState
+from toolkit.store.checkpoint import Checkpoint
 
 _ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu", "Sigmoid": "sigmoid"}
 _COMMON = {"gamma": "gamma", "lr": "learning_rate", "envs": "n_envs"}
@@ -136,14 +137,14 @@ class _Model:
         config = self._config({"ppo": ppo, "a2c": a2c}[self.family], settings)
         model = ActorCritic.from_config(self._spaces, config)
         towers: Any = model.network
-        fill(layers_of(towers.encoder, towers.trunk, towers.actor), actor)
-        fill(layers_of(towers.encoder, towers.trunk, towers.critic), critic)
+        fill(weighted_layers(towers.encoder, towers.trunk, towers.actor), actor)
+        fill(weighted_layers(towers.encoder, towers.trunk, towers.critic), critic)
         if model.log_std is not None and log_std is not None:
             model.log_std.data[:] = log_std if log_std.ndim == 1 else -1
         if observed:
-            _load(towers.encoder.moments, observed)
-        if model.return_moments is not None and returns:
-            _load(model.return_moments, returns)
+            _load(model.normalizer.of("observation"), observed)
+        if model.normalizer.return_moments is not None and returns:
+            _load(model.normalizer.return_moments, returns)
         return _state(config, model=model)
 
     def off_policy(self) -> RunState:
@@ -159,7 +160,7 @@ class _Model:
             config = self._config(
                 dqn, settings | shape | {"double": False, "epsilon_frames": 1, "value_loss": "smooth-l1"}
             )
-            agent = self._agent(dqn, shape, values)
+            agent = self._agent(dqn, config, shape, values)
             exploration = EpsilonGreedy(self._spaces)
             exploration.epsilon.fill_(config.epsilon)
             loss = dqn.make_loss(agent, config)
@@ -189,13 +190,13 @@ class _Model:
             settings |= {"noise_steps": 16} if self._data.get("use_sde") else {}
         recipe = sac if self.family == "sac" else td3
         config = self._config(recipe, settings | shape)
-        agent = self._agent(recipe, shape, actor)
+        agent = self._agent(recipe, config, shape, actor)
         loss = recipe.make_loss(agent, config)
         loss.make_value_estimator(gamma=config.gamma)
         SoftUpdate(loss, tau=config.tau)
         for index, critic in enumerate(critics):
             own = perceptron(self._spaces, config.hidden, 1, ["value"], with_action=True)
-            fill(layers_of(own), critic)
+            fill(weighted_layers(own), critic)
             for name, tensor in own.named_parameters():
                 for stacked in (loss.qvalue_network_params, loss.target_qvalue_network_params):
                     stacked[tuple(name.split("."))].data[index] = tensor.data
@@ -223,12 +224,11 @@ class _Model:
         }
         return [with_action_first(weights.network("critic.features_extractor", name)) for name in names]
 
-    def _agent(self, recipe: Any, shape: dict[str, Any], network: Network) -> TensorDictAgent:
-        agent = TensorDictAgent(recipe.make_policy, self._spaces, **shape)
-        fill(layers_of(agent.policy), network)
+    def _agent(self, recipe: Any, config: Any, shape: dict[str, Any], network: Network) -> TensorDictAgent:
+        agent = make_agent(config, self._spaces, recipe.make_policy, shape)
+        fill(weighted_layers(agent.policy), network)
         if observed := self._statistics.observations:
-            agent.standardizer = Standardizer(self._spaces)
-            _load(agent.standardizer.moments[0], observed)
+            _load(agent.normalizer.of("observation"), observed)
         return agent
 
     def _replay_ratio(self) -> dict[str, Any]:
@@ -243,7 +243,7 @@ class _Model:
 
     def _config(self, recipe: Any, settings: dict[str, Any]) -> Any:
         if left := sorted(self._weights.left):
-            raise _cannot(f"The model's {', '.join(left[:6])}{', ...' * (len(left) > 6)}")
+            raise _cannot(f"The model's {', '.join(left[:6])}{', ...' if len(left) > 6 else ''}")
         names = _COMMON | _SETTINGS[self.family]
         own = {
             ours: v for ours, theirs in names.items() if isinstance(v := self._data.get(theirs), int | float)
@@ -273,7 +273,7 @@ class _Model:
 
 
 def _cannot(what: str, why: str = "") -> InputError:
-    return InputError(f"{what} cannot be carried over{f': {why}' * bool(why)}.")
+    return InputError(f"{what} cannot be carried over: {why}." if why else f"{what} cannot be carried over.")
 
 
 def _family(data: dict[str, Any]) -> str:

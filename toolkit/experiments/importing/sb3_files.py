@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import pickle
 import re
 import struct
 import zipfile
@@ -20,6 +21,7 @@ from toolkit.errors import InputError
 from toolkit.experiments.importing import inert
 
 _MOST_BYTES, _BYTES_A_VALUE = 2 << 30, 1_000
+_NOT_PLAIN = "The file's {} is something other than tensors and plain values, so it is refused."
 _FAULTS = (ValueError, LookupError, TypeError, AttributeError, RuntimeError, OSError, EOFError, MemoryError)
 
 
@@ -83,7 +85,14 @@ def _reading(path: Path, expected: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (*_FAULTS, zipfile.BadZipFile, zlib.error, struct.error, OverflowError) as error:
+    except (
+        *_FAULTS,
+        pickle.PickleError,
+        zipfile.BadZipFile,
+        zlib.error,
+        struct.error,
+        OverflowError,
+    ) as error:
         raise InputError(f"{path} is not {expected} ({type(error).__name__}: {str(error)[:100]}).") from None
 
 
@@ -108,20 +117,25 @@ def read_old_torch_file(path: Path) -> Any:
 
 
 def _tensors(content: bytes) -> dict[str, Tensor]:
-    return {str(name): own for name, own in (_saved(content) or {}).items() if isinstance(own, Tensor)}
+    found = {str(name): own for name, own in (_saved(content) or {}).items() if isinstance(own, Tensor)}
+    _require_size(sum(4 * own.numel() for own in found.values()))  # strides of 0 make a small file large
+    for name, own in found.items():
+        if own.dtype != torch.float32:
+            raise InputError(f"The model's {name} is not float32, so it cannot be carried over.")
+    return {name: own.detach() for name, own in found.items()}
 
 
 def _saved(content: bytes) -> Any:
-    """What `torch.save` wrote, in its zip format or the one before."""
+    """What `torch.save` wrote. From torch 2.16, its format from before 1.6 cannot be loaded safely."""
     stream, total = io.BytesIO(content), 0
     if content.startswith(b"PK"):
-        archive = _open(stream)
-        entries = {name.partition("/")[2]: name for name in archive.namelist()}
-        saved = inert.read(io.BytesIO(archive.read(entries["data.pkl"])))
-        raw = {key[5:]: archive.read(name) for key, name in entries.items() if key.startswith("data/")}
-    else:
-        *_, saved, keys = (inert.read(stream) for _ in range(5))
-        raw = {key: stream.read(4 * struct.unpack("<q", stream.read(8))[0]) for key in keys}
+        _open(io.BytesIO(content))  # this refuses one that would unpack to too much
+        try:
+            return torch.load(stream, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            raise InputError(_NOT_PLAIN.format("content")) from None
+    *_, saved, keys = (inert.read(stream) for _ in range(5))
+    raw = {key: stream.read(4 * struct.unpack("<q", stream.read(8))[0]) for key in keys}
 
     def rebuilt(value: Any, name: Any) -> Any:
         nonlocal total
@@ -133,9 +147,7 @@ def _saved(content: bytes) -> Any:
             return [rebuilt(item, name) for item in value] if isinstance(value, list) else value
         record = value.arguments[0] if value.name == "_rebuild_parameter" else value
         if not record.name.startswith("_rebuild_tensor"):
-            raise InputError(
-                f"The file's {name} is something other than tensors and plain values, so it is refused."
-            )
+            raise InputError(_NOT_PLAIN.format(name))
         storage, offset, shape, strides = record.arguments[:4]
         _, kind, key, *_ = storage.arguments
         if kind.name != "FloatStorage":

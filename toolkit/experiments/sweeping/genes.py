@@ -9,12 +9,14 @@ import numpy as np
 
 from toolkit.config.base import BaseConfig
 from toolkit.config.fields import Setting, flag, settings_of
-from toolkit.config.groups import EnvSettings, NetworkSettings
+from toolkit.config.groups import EnvSettings
+from toolkit.config.learning_groups import NetworkSettings
 from toolkit.errors import InputError, notice, suggest
 from toolkit.experiments.sweeping.ranges import Range, parse_range
 
 _FIRST_SPREAD, _LEAST_CHANGE, _MOST_CHANGE = 3.0, 1.2, 2.5  # factors, up or down
 _FROM_ZERO = Range(1e-4, 1e-2, True)
+_ENTRY = re.compile(r"(?P<name>[\w-]+)(=(?P<range>[^\s,;]*))?")
 _WHOLE = ("epochs", "minibatch")  # other whole numbers are sizes that a checkpoint fixes
 
 
@@ -57,13 +59,14 @@ def named(evolve: Sequence[str] | Mapping[str, str | None]) -> dict[str, str | N
     if isinstance(evolve, Mapping):
         pairs = list(evolve.items())
     else:
-        text = re.sub(
-            r"\s*([=:])\s*", r"\1", evolve if isinstance(evolve, str) else " ".join(map(str, evolve))
-        )
-        if re.search(r"\d,\d", text):
-            raise InputError(f"--evolve {text}: write a decimal with a point, and a range as LOW:HIGH.")
-        entries = (entry.partition("=") for entry in re.split(r"[\s,;]+", text) if entry)
-        pairs = [(name, start if equals else None) for name, equals, start in entries]
+        pairs = []
+        for entry in [evolve] if isinstance(evolve, str) else evolve:
+            if not (match := _ENTRY.fullmatch(str(entry))):
+                raise InputError(
+                    f"--evolve takes NAME or NAME=LOW:HIGH, with spaces only between entries and a point as "
+                    f"the decimal mark, not {entry!r}."
+                )
+            pairs.append((match["name"], match["range"]))
     found = {name.lower().replace("-", "_"): start for name, start in pairs}
     if not found or len(found) < len(pairs):
         raise InputError("--evolve takes the settings to change, each once, such as lr entropy=1e-4:0.1:log.")

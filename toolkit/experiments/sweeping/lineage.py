@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from toolkit.run.checkpoint import replacing
+from toolkit.files import replacing
 
 
 @dataclass

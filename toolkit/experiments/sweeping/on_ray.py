@@ -8,7 +8,7 @@ from typing import Any
 
 from toolkit.config.base import BaseConfig, asked_ranks
 from toolkit.errors import InputError
-from toolkit.experiments.sweeping.pool import Machines, cores_needed, leaves_workers_open
+from toolkit.experiments.sweeping.machines import Machines, cores_needed, leaves_workers_open
 from toolkit.experiments.sweeping.trial import launch_here
 from toolkit.parallel.processes import usable_cpus
 from toolkit.parallel.ray_cluster import joining, ray

@@ -8,18 +8,19 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from toolkit.config.fields import Setting, settings_of
-from toolkit.config.files import user_path
-from toolkit.envs.returns import takes
+from toolkit.config.fields import Setting
+from toolkit.config.user_code import open_recipe
+from toolkit.envs.adapters.conforming import takes
 from toolkit.errors import InputError, notice, require_extra
 from toolkit.experiments.comparing.runs import shown
 from toolkit.experiments.sweeping.genes import named
-from toolkit.experiments.sweeping.points import Plan, grid_points, grid_trials, open_recipe
-from toolkit.experiments.sweeping.pool import Machines, run_trials
+from toolkit.experiments.sweeping.machines import Machines, run_trials
+from toolkit.experiments.sweeping.points import Plan, grid_points, grid_trials
 from toolkit.experiments.sweeping.population import Population
 from toolkit.experiments.tables import aligned
+from toolkit.files import user_path
 from toolkit.parallel import forkserver
-from toolkit.run.folder import RunFolder
+from toolkit.store.folder import RunFolder
 
 _MOST_RUNS, _THREE_SEEDS = 100_000, (1, 2, 3)
 
@@ -83,10 +84,8 @@ def sweep(
     """
     forkserver.start()
     module = open_recipe(recipe)
-    newer = {"population": population, "evolve": evolve, "every": every, "ray": ray}
-    for name in newer.keys() & settings_of(module.Config):  # the recipe's own setting keeps its name
-        settings |= {} if (value := newer.pop(name)) is None else {name: value}
-    evolves = any(newer.get(name) is not None for name in ("population", "evolve", "every"))
+    evolution = {"population": population, "evolve": evolve, "every": every}
+    evolves = any(value is not None for value in evolution.values())
     seeds = _checked_seeds(seeds[:1] if evolves and seeds is _THREE_SEEDS else seeds, grid)
     jobs = Setting("jobs", int | None, None, least=1, most=1_024).check(jobs)
     if search is not None and not search:
@@ -102,10 +101,10 @@ def sweep(
         def begin() -> Machines:
             """Once the input has been checked."""
             _claim(path, held)
-            return held.enter_context(closing(_machines(jobs, bool(newer.get("ray")))))
+            return held.enter_context(closing(_machines(jobs, bool(ray))))
 
         if evolves:
-            populations = _populations(module, config, settings, newer, seeds, path)
+            populations = _populations(module, config, settings, evolution, seeds, path)
             machines = begin()
             return Sweep(path / "best", [own.run(machines) for own in populations])
         plan = Plan(module, config, settings, [*(grid or search or ())])

@@ -1,38 +1,20 @@
 """From a recipe and a point of settings to a trial, and from a grid to its points."""
 
 import hashlib
-import importlib
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from toolkit.config.base import BaseConfig
 from toolkit.config.fields import check_all
-from toolkit.config.files import layered, to_stored
-from toolkit.config.user_code import import_module
+from toolkit.config.toml import layered, simplified
 from toolkit.errors import InputError
 from toolkit.experiments.comparing.runs import shown
 from toolkit.experiments.sweeping.trial import Trial
 
 _SET_BY_THE_SWEEP = {"seed": "Use --seeds.", "resume": "It always resumes.", "out": "It names the runs."}
-
-
-def open_recipe(recipe: str | ModuleType) -> Any:
-    module = recipe
-    if isinstance(recipe, str):
-        if recipe.endswith(".py"):
-            module = import_module(recipe, "RECIPE")
-        elif recipe.isidentifier() and find_spec(f"toolkit.recipes.{recipe}"):
-            module = importlib.import_module(f"toolkit.recipes.{recipe}")
-    if not (hasattr(module, "Config") and hasattr(module, "train")):
-        raise InputError(
-            f"{recipe} is not a recipe. See `toolkit list`, or name a file with Config and train."
-        )
-    return module
 
 
 class Plan:
@@ -67,7 +49,7 @@ def grid_points(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:
     points = {}
     for values in itertools.product(*grid.values()):
         point = dict(zip(grid, values, strict=True))
-        label = ",".join(sorted(f"{k.replace('-', '_')}={shown(to_stored(v))}" for k, v in point.items()))
+        label = ",".join(sorted(f"{k.replace('-', '_')}={shown(simplified(v))}" for k, v in point.items()))
         name = re.sub(r"[^\w.=,+-]+", "_", label)[:80]
         if name != label:  # two labels must not share a folder
             name += f"-{hashlib.sha256(label.encode()).hexdigest()[:6]}"

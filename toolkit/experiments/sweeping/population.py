@@ -17,10 +17,11 @@ from toolkit.config.base import stored_settings
 from toolkit.errors import InputError, notice
 from toolkit.experiments.sweeping.genes import genes_of
 from toolkit.experiments.sweeping.lineage import Member, ancestry, draw_lineage, write_schedule
-from toolkit.experiments.sweeping.pool import Machines, run_trials
+from toolkit.experiments.sweeping.machines import Machines, run_trials
 from toolkit.experiments.sweeping.trial import Trial
-from toolkit.run.checkpoint import EVOLVED, replacing
-from toolkit.run.folder import RunFolder, open_checkpoint
+from toolkit.files import replacing
+from toolkit.store.checkpoint import EVOLVED
+from toolkit.store.folder import RunFolder, open_checkpoint
 
 _MOST_ROUNDS, _DRAWS = 10_000, 20
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import optuna
 
-from toolkit.config.files import to_stored
+from toolkit.config.toml import simplified
 from toolkit.errors import InputError, notice
-from toolkit.experiments.sweeping.pool import Machines, run_trials
+from toolkit.experiments.sweeping.machines import Machines, run_trials
 from toolkit.experiments.sweeping.ranges import parse_range
 from toolkit.experiments.sweeping.trial import Trial
-from toolkit.run.checkpoint import replacing
+from toolkit.files import replacing
 
 _FIRST_SEED, _STAGES, _ROUNDS = 1_000_000, 10, 4
 _STATES = {"finished": "COMPLETE", "pruned": "PRUNED", "failed": "FAIL"}
@@ -131,7 +131,7 @@ class Search:
             raise InputError(
                 f"{file} is damaged. Its runs are whole; search anew in another --out."
             ) from None
-        if space != to_stored(self._space):
+        if space != simplified(self._space):
             raise InputError(
                 f"{self._out} holds a search over {space}. Repeat that, or choose another --out."
             )
@@ -140,7 +140,7 @@ class Search:
     def _save(self) -> None:
         with replacing(self._out / "search.json") as file:
             file.write(
-                json.dumps({"space": to_stored(self._space), "trials": self._records}, indent=1).encode()
+                json.dumps({"space": simplified(self._space), "trials": self._records}, indent=1).encode()
             )
 
 

@@ -15,14 +15,15 @@ from typing import Any
 
 import cloudpickle
 
-from toolkit.config.base import BaseConfig, stored_settings, with_older_defaults
+from toolkit.config.base import BaseConfig, stored_settings
 from toolkit.config.fields import flag, settings_of
-from toolkit.config.files import exactly, is_same, read_toml, to_stored
+from toolkit.config.older import upgraded
+from toolkit.config.toml import is_same, read_toml, simplified, to_stored
 from toolkit.errors import TRIAL, InputError, exit_status, notice
 from toolkit.experiments.comparing.runs import handling_of
 from toolkit.parallel import forkserver
-from toolkit.run.folder import RunFolder
-from toolkit.run.metrics import Row, parse_rows
+from toolkit.store.folder import RunFolder
+from toolkit.store.rows import Row, parse_rows
 
 
 class Trial:
@@ -111,7 +112,7 @@ class Trial:
 
     def _require_same_settings(self) -> None:
         try:
-            stored = exactly(with_older_defaults(type(self.config), read_toml(self._folder.config)))
+            stored = to_stored(upgraded(type(self.config), read_toml(self._folder.config)))
             summary = json.loads(self._folder.summary.read_bytes())
             recipe, spent = summary["recipe"], summary["frames"]
         except (OSError, ValueError, KeyError, TypeError):
@@ -121,7 +122,7 @@ class Trial:
             raise InputError(f"{self.path} was made by {recipe}, not {self.config.recipe}. {advice}")
         declared = settings_of(type(self.config))
         for name, wanted in stored_settings(self.config).items():
-            before = stored.get(name, to_stored(declared[name].default))
+            before = stored.get(name, simplified(declared[name].default))
             rebudgets = name == "frames" and wanted != before and wanted >= min(before, spent)
             if (
                 declared[name].before is not None

@@ -1,7 +1,6 @@
 """Compiling the kernels for this processor, once."""
 
 import ctypes
-import fcntl
 import hashlib
 import os
 import platform
@@ -9,11 +8,13 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from toolkit.config.cache import cache_folder, keep_newest
+from filelock import FileLock
+
 from toolkit.errors import InputError
+from toolkit.files import cache_folder, draft_of, keep_newest
 from toolkit.graphs.mode import processor
 
 SOURCE = Path(__file__).with_name("kernels.cpp")
@@ -57,17 +58,19 @@ def _compiler(asked: str) -> list[str]:
 
 
 def _build(library: Path, compiler: list[str]) -> None:
-    with open(library.with_suffix(".lock"), "w") as lock:
-        with suppress(OSError):  # where it can, one process compiles for all
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with ExitStack() as held:
+        with suppress(
+            OSError, NotImplementedError
+        ):  # where files can be locked, one process compiles for all
+            held.enter_context(FileLock(library.with_suffix(".lock")))
         if _is_whole(library):
             return
-        partial = library.with_suffix(f".{os.getpid()}")
-        done = subprocess.run([*compiler, *_FLAGS, SOURCE, "-o", partial], capture_output=True, text=True)
-        if done.returncode:
-            errors = [line for line in done.stderr.splitlines() if "error" in line]
-            raise NoKernels(f"compiling with {shlex.join(compiler)} failed ({[*errors, done.returncode][0]})")
-        partial.replace(library)
+        with draft_of(library) as draft:
+            done = subprocess.run([*compiler, *_FLAGS, SOURCE, "-o", draft], capture_output=True, text=True)
+            if done.returncode:
+                errors = [line for line in done.stderr.splitlines() if "error" in line]
+                cause = errors[0] if errors else done.returncode
+                raise NoKernels(f"compiling with {shlex.join(compiler)} failed ({cause})")
         library.with_suffix(".sha256").write_bytes(_digest(library))
         keep_newest(library.parent, "*.so", _LIBRARIES_KEPT)
 

@@ -11,7 +11,6 @@ from typing import IO, Any
 import gymnasium
 import numpy as np
 
-from toolkit.config.files import user_path
 from toolkit.envs.tasks.navigation.drawing import draw_paths, draw_progress
 from toolkit.envs.tasks.navigation.on_device import NavigationOnDevice
 from toolkit.envs.tasks.navigation.rooms import default_scenes
@@ -24,6 +23,7 @@ from toolkit.envs.tasks.navigation.scenes import (
     load_scene,
 )
 from toolkit.errors import InputError, suggest
+from toolkit.files import user_path
 
 _TARGETS = re.compile(r"([^:,;]+?)\s*:\s*(-?\d+(?:,\s*-?\d+)*)[,;]?")
 
@@ -136,21 +136,13 @@ class Navigation(gymnasium.Env):
 
 def _pairs(files: dict[str, Path], targets: Sequence[str], per_scene: int) -> list[tuple[Scene, int]]:
     pairs = []
-    # One entry may have come as several words, or several entries as one.
-    joined = re.sub(r"(?<=\d)[,;\s]+(?=-?\d+(?![^,;\s]))", ",", " ".join(targets))
-    words = (
-        targets
-        if all(_TARGETS.fullmatch(entry) for entry in targets)
-        else re.split(r"(?<=\d)[,;]*\s+|(?<=\d)[,;]+(?=\D)", joined.strip())
-    )
-    for entry in filter(None, words):
+    for entry in targets:
         if not (match := _TARGETS.fullmatch(entry)):
-            raise InputError(f"--targets takes entries like bathroom_02:26,37, not {entry!r}.")
-        name = (
-            match[1]
-            if match[1] in files
-            else {own.lower(): own for own in files}.get(match[1].lower().removesuffix(".h5"))
-        )
+            raise InputError(
+                f"--targets takes entries like room:26,37, with spaces only between them, not {entry!r}."
+            )
+        by_lower_case = {own.lower(): own for own in files}
+        name = match[1] if match[1] in files else by_lower_case.get(match[1].lower().removesuffix(".h5"))
         if name is None:
             folder = next(iter(files.values())).parent
             raise InputError(f"There is no {folder / match[1]}.h5.{suggest(match[1], files)} Check --scenes.")

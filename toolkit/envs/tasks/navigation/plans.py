@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from toolkit.config.fields import Setting
-from toolkit.config.files import user_path
 from toolkit.envs.tasks.columns import Columns
 from toolkit.envs.tasks.navigation.features import ViewFeatures
 from toolkit.envs.tasks.navigation.grid import MOST_PLACES, Grid, snap, spacing
 from toolkit.envs.tasks.navigation.rendering import render
 from toolkit.envs.tasks.navigation.writing import by_name, layout_of, looks_of, write_scenes
 from toolkit.errors import InputError, notice
+from toolkit.files import user_path
 
 CELL = Setting("cell", float | None, None, "The grid's spacing. By default it is worked out.", above=0)
 MOST_TABLE_BYTES = 2**22

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.config.cache import cache_folder
 from toolkit.config.fields import Setting
 from toolkit.envs.tasks.navigation.features import ViewFeatures, random_features
 from toolkit.envs.tasks.navigation.grid import Grid, distances, moves
 from toolkit.envs.tasks.navigation.rendering import render
 from toolkit.envs.tasks.navigation.writing import layout_of, looks_of, write_scenes
+from toolkit.files import cache_folder
 
 _METRES_A_CELL, _OBSTACLE_SHARE = 0.5, 0.15
 _NOISY_SAMPLES = 9  # the paper's dumps have ten samples of each state's features

@@ -2,16 +2,14 @@
 
 import functools
 import hashlib
-import os
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from toolkit.config.cache import cache_folder
 from toolkit.errors import InputError, missing_extra
+from toolkit.files import cache_folder, draft_of
 
 HISTORY = 4
 GOAL_REWARD, COLLISION_REWARD, STEP_REWARD = 10.0, -0.1, -0.01
@@ -104,7 +102,6 @@ def _mapped_features(path: Path, modified: int, dataset: Any) -> np.ndarray:
     # A chunked or compressed dataset cannot be mapped, so it is unpacked once.
     unpacked = cache_folder() / f"{hashlib.sha256(f'{path}{modified}'.encode()).hexdigest()[:24]}.npy"
     if not unpacked.exists():
-        with tempfile.NamedTemporaryFile(dir=unpacked.parent, delete=False) as partial:
-            np.save(partial, dataset[:, 0])
-        os.replace(partial.name, unpacked)
+        with draft_of(unpacked) as draft:
+            np.save(draft, dataset[:, 0])
     return np.load(unpacked, mmap_mode="r")

@@ -7,13 +7,13 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from PIL import Image, ImageOps
 
-from toolkit.config.files import user_path
 from toolkit.envs.tasks.columns import Columns
 from toolkit.envs.tasks.navigation.features import ViewFeatures
 from toolkit.envs.tasks.navigation.grid import MOST_PLACES, Grid, snap, spacing
 from toolkit.envs.tasks.navigation.plans import CELL, MOST_TABLE_BYTES
 from toolkit.envs.tasks.navigation.writing import by_name, layout_of, looks_of, write_scenes
 from toolkit.errors import InputError, suggest
+from toolkit.files import user_path
 
 _POSES = "[pP][oO][sS][eE][sS].[cC][sS][vV]"
 _MOST_DEGREES_OFF = 15

@@ -1,18 +1,18 @@
 """Writing scenes in the layout that `scenes.py` reads."""
 
-import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from toolkit.config.files import user_path
 from toolkit.envs.tasks.navigation.features import ViewFeatures
 from toolkit.envs.tasks.navigation.grid import Grid, distances, moves
 from toolkit.envs.tasks.navigation.scenes import open_hdf5
 from toolkit.errors import InputError
+from toolkit.files import draft_of, naming_failures, user_path
 
 _LARGEST_VIEW = (400, 300)
 _AT_ONCE = 16
@@ -26,17 +26,14 @@ def write_scenes(out: str | Path, scenes: Mapping[str, Callable[[], dict[str, np
         raise InputError(f"{taken[0]} exists already. Choose another --out.")
     try:
         out.mkdir(parents=True, exist_ok=True)
-        drafts = tempfile.TemporaryDirectory(prefix=".", dir=out)
     except OSError as error:
         raise InputError(f"Cannot create {out}: {error.strerror}. Choose another --out.") from None
-    with drafts as folder:
+    with naming_failures(out), ExitStack() as drafts:
         for path, make in zip(paths, scenes.values(), strict=True):
-            with open_hdf5(Path(folder, path.name), "w") as file:
+            with open_hdf5(drafts.enter_context(draft_of(path)), "w") as file:
                 for name, array in make().items():
                     chunks = (1, *array.shape[1:]) if name == "observation" else None  # read one at a time
                     file.create_dataset(name, data=array, chunks=chunks, compression=chunks and "gzip")
-        for path in paths:
-            Path(folder, path.name).replace(path)
     return paths
 
 

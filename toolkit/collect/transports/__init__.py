@@ -1,0 +1,1 @@
+"""The places where workers can run: processes, a thread, or Ray."""

@@ -1,0 +1,1 @@
+"""Each kind of env that users bring, made to look like Gymnasium's."""

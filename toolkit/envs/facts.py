@@ -1,0 +1,85 @@
+"""What a first copy of an env shows of it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+
+from toolkit.envs.adapters.conforming import ConformingVector
+from toolkit.envs.adapters.from_pettingzoo import FromPettingZoo
+from toolkit.envs.adapters.plain import PlainEnv
+from toolkit.envs.adapters.single import SingleEnv
+from toolkit.envs.masks import mask_reader
+from toolkit.envs.scores import layers, normalizes_observations
+from toolkit.spaces import Spaces
+
+
+@dataclass(frozen=True)
+class EnvFacts:
+    spaces: Spaces
+    is_torchrl: bool
+    takes_tensors: bool
+    normalizes_observations: bool
+    draws: bool
+
+    @classmethod
+    def of(cls, trial: gymnasium.Env, ignore_keys: Sequence[str]) -> "EnvFacts":
+        is_torchrl = torchrl_env(trial.unwrapped) is not None
+        return cls(
+            spaces=_tried_spaces(trial, ignore_keys, is_torchrl),
+            is_torchrl=is_torchrl,
+            takes_tensors=_takes_tensors(trial),
+            normalizes_observations=normalizes_observations(getattr(trial.unwrapped, "vector", trial)),
+            draws="rgb_array" in trial.metadata.get("render_modes", ()),
+        )
+
+
+def _tried_spaces(trial: gymnasium.Env, ignore_keys: Sequence[str], is_torchrl: bool) -> Spaces:
+    """Its spaces, checked against a first observation, which also shows whether it gives masks."""
+    if isinstance(team := trial.unwrapped, FromPettingZoo):
+        team.spaces.check_observation(trial.reset(seed=0)[0])
+        return team.spaces
+    own_keys = is_torchrl and isinstance(trial.observation_space, gymnasium.spaces.Dict)
+    spaces = Spaces(trial.observation_space, trial.action_space, ignore_keys, own_keys=own_keys)
+    observation, info = trial.reset(seed=0)
+    spaces.check_observation(observation)
+    if read_mask := mask_reader(trial, spaces, info):
+        spaces = Spaces(trial.observation_space, trial.action_space, ignore_keys, True, own_keys)
+        if spaces.masked:
+            spaces.mask_row(read_mask(observation, info))
+    return spaces
+
+
+def _takes_tensors(trial: gymnasium.Env) -> bool:
+    """A vector env that returns tensors is given them, unless it fails with them and works with NumPy."""
+    vector = trial.unwrapped.vector if isinstance(trial.unwrapped, SingleEnv) else None
+    if not isinstance(vector, ConformingVector) or vector.device is None:
+        return False
+    for vector.takes_tensors in (True, False):
+        with suppress(Exception):
+            trial.reset(seed=0)
+            trial.step(trial.action_space.sample())
+            return vector.takes_tensors
+    return True
+
+
+def goal_rules(env: gymnasium.Env) -> dict[str, Callable[..., Any]]:
+    """A goal env's methods. Where several layers have one, the outermost counts."""
+    rules = {}
+    for owner in [innermost(env), *reversed(list(layers(env)))]:
+        for name in ("compute_reward", "compute_terminated"):
+            if rule := getattr(owner, name, None):
+                rules[name] = rule
+    return rules
+
+
+def innermost(env: gymnasium.Env) -> Any:
+    bare = env.unwrapped
+    own = bare._env if isinstance(bare, PlainEnv | FromPettingZoo) else getattr(bare, "torchrl", bare)
+    return getattr(own, "unwrapped", own)
+
+
+def torchrl_env(env: Any) -> Any:
+    return getattr(env.vector.unwrapped if isinstance(env, SingleEnv) else env, "torchrl", None)

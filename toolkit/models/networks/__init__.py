@@ -1,0 +1,1 @@
+"""The layers that agents are built from."""

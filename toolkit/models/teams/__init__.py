@@ -1,0 +1,1 @@
+"""The policies of an env with several agents."""

@@ -1,0 +1,51 @@
+"""Which evaluation is the best so far: `--best-by`."""
+
+from typing import Any
+
+from toolkit.errors import notice, suggest
+from toolkit.run.state import Counters
+
+SHORTER_NAMES = {"return_mean": "return", "length_mean": "length"}
+
+
+class Best:
+    def __init__(self, best_by: str, counters: Counters) -> None:
+        self._best_by, self._counters = best_by, counters
+        self._has_warned = False
+
+    def take(self, scores: dict[str, Any]) -> bool:
+        """Returns whether these scores are now the best."""
+        figure = self._figure(scores)
+        if is_best := self._is_best(figure, scores["return_mean"]):
+            self._counters.best_return, self._counters.best_figure = scores["return_mean"], figure
+        return is_best
+
+    def _figure(self, scores: dict[str, Any]) -> float | None:
+        """What `best_by` names, so that more is better. None leaves the choice to the return."""
+        wanted = self._best_by
+        if wanted == "return":
+            return None
+        direction, name = "max", wanted
+        if wanted[:4].lower() in ("min:", "max:"):
+            direction, _, name = wanted.partition(":")
+        figures = {
+            SHORTER_NAMES.get(key, key): value for key, value in scores.items() if isinstance(value, float)
+        }
+        known = {f"eval_{key}": value for key, value in figures.items()} | scores | figures
+        if isinstance(found := known.get(name.strip()), float):
+            return -found if direction.lower() == "min" else found
+        if not self._has_warned:
+            self._has_warned = True
+            notice(
+                f"warning: --best-by: the evaluation has no {name}.{suggest(name, figures)} It has "
+                f"{', '.join(figures)}. Until it has, the return picks best.pt."
+            )
+        return None
+
+    def _is_best(self, figure: float | None, mean_return: float) -> bool:
+        counters = self._counters
+        if figure is None and counters.best_figure is not None:
+            return False
+        if counters.best_return is None or (figure is not None and counters.best_figure is None):
+            return True
+        return (figure or 0, mean_return) >= (counters.best_figure or 0, counters.best_return)

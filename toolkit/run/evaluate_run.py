@@ -1,0 +1,59 @@
+"""`toolkit.evaluate`: scoring a stored run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from toolkit.config.fields import Setting
+from toolkit.parallel.isolation import process_kept
+from toolkit.run.evaluation import play_episodes
+from toolkit.run.hardware import torch_threads
+from toolkit.run.loading import Code, open_to_play, with_own_code
+from toolkit.run.recorded_steps import Recording
+from toolkit.store.folder import open_checkpoint
+
+
+def evaluate(
+    run: str | Path,
+    *,
+    episodes: int = 10,
+    seed: int = 0,
+    sample: bool = False,
+    checkpoint: Literal["last", "best"] = "last",
+    env: str | Callable[..., Any] | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    max_episode_steps: int | None = None,
+    reset_kwargs: Mapping[str, Any] | None = None,
+    scenes: str | Path | None = None,
+    targets: Sequence[str] | None = None,
+    wrappers: Sequence[Code] | None = None,
+    network: Code | None = None,
+    encoder: Code | None = None,
+    device: str = "cpu",
+    trust_code: bool = False,
+    info_sum: Sequence[str] | None = None,
+    record: str | Path | None = None,
+) -> dict[str, Any]:
+    """Play a stored policy, greedily unless `sample`, in the run's evaluation env or the one given.
+
+    `run` may also be a `Result`. Returns `episodes`, `return_mean`, `return_std`, `length_mean`, `returns`,
+    and the mean of each of the episodes' figures. `record` is an .npz file for the steps, which `bc` reads.
+    """
+    episodes = Setting("episodes", int, None, least=1, most=1_000_000).check(episodes)
+    changes: dict[str, Any] = {
+        "env": env,
+        "env_kwargs": env_kwargs,
+        "max_episode_steps": max_episode_steps,
+        "seed": seed,
+    }
+    changes |= {"reset_kwargs": reset_kwargs, "scenes": scenes, "targets": targets}
+    changes |= {"wrappers": wrappers, "network": network, "encoder": encoder, "info_sum": info_sum}
+    changes, trust_code = with_own_code(run, changes, trust_code)
+    model, source, settings = open_to_play(open_checkpoint(run, checkpoint), changes, device, trust_code)
+    recording = Recording(record, source.spaces) if record else None
+    with process_kept(), torch_threads(settings["threads"]):
+        playing = (episodes, settings["seed"], sample, None, settings["env_timeout"])
+        scores = play_episodes(model, source, *playing, recording)
+    if recording:
+        recording.write()
+    return scores
