@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor
 from torchrl.objectives import SoftUpdate, TD3Loss
 
@@ -45,8 +45,11 @@ def make_loss(agent: TensorDictAgent, config: Config) -> TD3Loss:
     # Given one critic, the loss would copy it and draw all its weights anew.
     critics = [perceptron(spaces, config.hidden, 1, keys, with_action=True, **layers) for _ in range(2)]
     low, high = (side.to(agent.device) for side in spaces.bounds.values())
+    actor = agent.policy
+    if config.critic_keys:  # the loss hands its critics only the keys that its actor reads
+        actor = TensorDictSequential(TensorDictModule(lambda *seen: seen, spaces.keys, spaces.keys), actor)
     return TD3Loss(
-        agent.policy,
+        actor,
         [critic.to(agent.device) for critic in critics],
         bounds=(low, high),
         policy_noise=config.target_noise * (high - low) / 2,  # the loss takes these in the env's units

@@ -57,7 +57,7 @@ def random_decisions(settings, file):
     for name, path, space in parts + [("actions", *part) for part in spaces.action_parts]:
         (space := copy.deepcopy(space)).seed(0)
         arrays["/".join(map(str, (name, *path)))] = [space.sample() for _ in range(40)]
-    np.savez(file, **arrays)
+    np.savez(file, **arrays, terminated=np.arange(40) % 7 == 6)
     return file
 
 

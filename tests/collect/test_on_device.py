@@ -118,4 +118,4 @@ def test_navigation_trains_and_resumes_on_the_device_collector(tmp_path):
 
 def test_other_envs_are_refused():
     with pytest.raises(toolkit.InputError, match="Choose another collector for CartPole-v1"):
-        make_model(small_config())[0].make_on_device(2, "cpu")
+        make_on_device(make_model(small_config())[0], 2, "cpu")

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import time
 
@@ -5,8 +6,9 @@ import psutil
 import pytest
 import torch
 
-from tests.helpers import collect, is_gone, small_config
+from tests.helpers import collect, is_gone, make_model, small_config
 from tests.tiny_envs import Counter, Faulty
+from toolkit.collect import episode_collector
 from toolkit.errors import WorkerFailed
 
 
@@ -96,3 +98,16 @@ def test_pin_cpus_gives_each_process_one_core_and_is_undone(collector):
     _, [collected] = collect(config, 1, lambda _: during.append(len(os.sched_getaffinity(0))))
     assert {episode["cores"] for episode in collected.episodes} == set(during) == {1}
     assert os.sched_getaffinity(0) == before
+
+
+def test_whole_episodes_from_workers_are_those_played_inline():
+    found = []
+    for name in ("inline", "sync"):
+        config = small_config(collector=name, workers=2, envs=3)
+        with contextlib.closing(episode_collector(*make_model(config), config)) as collector:
+            collector.start(0)
+            found.append(collector.collect())
+    inline, joined = (own.batch[own.batch["collector", "mask"]].flatten_keys().to_dict() for own in found)
+    assert not found[1].batch["collector", "mask"].all()
+    assert not found[1].batch["next", "reward"][~found[1].batch["collector", "mask"]].any()
+    torch.testing.assert_close(joined, inline)

@@ -109,10 +109,11 @@ def test_an_image_is_scaled_by_its_bounds():
     [("tests.recipes.test_off_policy:Thermostat", "scale_actions"), (f"{__name__}:Grid", "scale_images")],
 )
 def test_a_run_from_before_a_scaling_rule_keeps_its_own(cli, tmp_path, env, name):
-    ppo.train(small_config(env=env, out=tmp_path / "kept", **{name: False}))
+    ppo.train(small_config(env=env, out=tmp_path / "kept", normalize=False, **{name: False}))
     old = shutil.copytree(tmp_path / "kept", tmp_path / "old")
     checkpoint = last_checkpoint(old)
     del checkpoint["config"][name], checkpoint["model"]["architecture"][name]
+    checkpoint["format_version"] = 1
     torch.save(checkpoint, max((old / "checkpoints").iterdir()))
     (old / "config.toml").write_text((old / "config.toml").read_text().replace(f"{name} = false\n", ""))
     assert getattr(ppo.Config.from_file(old / "config.toml"), name) is False

@@ -12,7 +12,7 @@ from toolkit.graphs.gpu import upload
 from toolkit.learn import add_values, advantages, batch_buffer, passes, precision
 from toolkit.learn import optimizer as flat_optimizer
 from toolkit.learn.optimizer import FlatOptimizer
-from toolkit.models import cores
+from toolkit.models.networks import cores
 from toolkit.recipes import ppo
 
 
@@ -154,7 +154,8 @@ def test_a_step_in_pieces_equals_one_over_all_the_weights(optimizer, monkeypatch
         flat, norms = FlatOptimizer([actor, critic], [critic], config), []
         for step in range(6):
             flat.tensors["active"][0] = step >= 2
-            norms.append(flat.rule.apply(flat.tensors, torch.randn(17) * 0.03 * 2**step))
+            flat.join_weights()
+            norms.append(flat.apply(flat.tensors, torch.randn(17) * 0.03 * 2**step))
         results.append((flat.tensors, norms))
     torch.testing.assert_close(*results)
 

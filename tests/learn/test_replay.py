@@ -19,8 +19,8 @@ from toolkit.envs import EnvSource
 from toolkit.learn import Replay
 from toolkit.learn.replay import memory as replay_module
 from toolkit.learn.replay.priorities import Priorities
-from toolkit.models import TensorDictAgent
 from toolkit.recipes import dqn
+from toolkit.run.building import make_agent
 
 
 class Numbered(gymnasium.Env):
@@ -51,7 +51,9 @@ def filled(batches=1, **settings):
     base = {"preset": "none", "env": Counter, "envs": 1, "steps": 6, "replay_size": 100, "warm_up": 0}
     config = dqn.Config(**base | settings)
     source = EnvSource.from_settings(vars(config))
-    agent = TensorDictAgent(dqn.make_policy, source.spaces, hidden=(), layer_norm=False, duelling=False)
+    agent = make_agent(
+        config, source.spaces, dqn.make_policy, {"hidden": (), "layer_norm": False, "duelling": False}
+    )
     memory, given = Replay(agent, config, source), []
     with contextlib.closing(make_collector(source, agent, config, random_frames=10**6)) as collector:
         collector.start(0)

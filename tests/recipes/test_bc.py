@@ -7,10 +7,12 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import toolkit
-from tests.helpers import last_checkpoint, rows, small_config
-from tests.tiny_envs import Counter, Everything, Match
+from tests.helpers import last_checkpoint, random_decisions, rows, small_config
+from tests.tiny_envs import Counter, Everything, Match, Recall
 from toolkit.collect import Decisions
+from toolkit.envs import EnvSource
 from toolkit.models import Spaces
+from toolkit.parallel import Ranks
 from toolkit.recipes import bc, dqn, ppo, sac, td3
 
 SMALL = {
@@ -99,10 +101,10 @@ def test_so_does_one_with_discrete_actions_and_the_clone_plays_the_warm_up(tmp_p
 
 
 def test_a_start_that_cannot_fit_says_how_it_could(tmp_path, pendulum):
-    with pytest.raises(toolkit.InputError, match="Use --hidden 16 --normalize"):
+    with pytest.raises(toolkit.InputError, match="Use --hidden 16 --activation relu --normalize"):
         sac.train(sac.Config(init_from=pendulum, hidden=(8,), out=tmp_path / "a"))
     other = ppo.train(small_config(env="Pendulum-v1", frames=32, out=tmp_path / "ppo"))
-    with pytest.raises(toolkit.InputError, match="--activation relu --squash-mean"):
+    with pytest.raises(toolkit.InputError, match="must be trained with --squash-mean"):
         sac.train(sac.Config(init_from=other, out=tmp_path / "a"))
 
 
@@ -223,3 +225,48 @@ def test_a_minari_dataset_is_read_without_its_final_observations(tmp_path, monke
     assert clone(tmp_path, "cartpole/mine-v0", frames=256).frames == 256
     with pytest.raises(toolkit.InputError, match="minari download"):
         Decisions("cartpole/other-v0", spaces, 1, 0, 0)
+
+
+def test_with_a_core_it_clones_a_policy_that_remembers(tmp_path):
+    signs = np.random.default_rng(0).integers(2, size=400)
+    shown = np.stack([2.0 * signs - 1, 0 * signs], 1).reshape(-1, 1)
+    actions, ends = np.stack([0 * signs, signs - 1], 1).ravel(), np.arange(800) % 2 == 1
+    np.savez(tmp_path / "data.npz", observations=shown, actions=actions, terminated=ends)
+    np.savez(tmp_path / "endless.npz", observations=shown, actions=actions)
+    settings = {
+        "env": Recall,
+        "core": "gru",
+        "sequence": 3,
+        "frames": 6000,
+        "envs": 1,
+        "steps": 300,
+        "lr": 0.02,
+    }
+    result = bc.train(bc.Config(data=tmp_path / "data.npz", out=tmp_path / "run", **settings))
+    assert (result.evaluation["return_mean"], rows(result.path)[-1]["validation_accuracy"]) == (1, 1)
+    with pytest.raises(toolkit.InputError, match="needs to know where episodes end"):
+        bc.train(bc.Config(data=tmp_path / "endless.npz", out=tmp_path / "other", **settings))
+
+
+def test_ranks_take_between_them_the_rows_that_one_would(tmp_path):
+    file, spaces = (
+        random_decisions({"env": "CartPole-v1"}, str(tmp_path / "a.npz")),
+        EnvSource("CartPole-v1").spaces,
+    )
+
+    def batches(size, ranks):
+        (data := Decisions(file, spaces, size, 0, 1, ranks)).start(8)
+        return [data.collect().batch for _ in range(6)]
+
+    for whole, *shares in zip(
+        batches(8, None), batches(4, Ranks(0, 2)), batches(4, Ranks(1, 2)), strict=True
+    ):
+        assert (whole == torch.cat(shares)).all()
+
+
+def test_a_clone_lends_its_network_unless_told_not_to(tmp_path):
+    data = random_decisions({"env": "CartPole-v1"}, tmp_path / "a.npz")
+    for lends, hidden in ((True, (3,)), (False, (64, 64))):
+        out = tmp_path / str(lends)
+        bc.train(bc.Config(data=data, hidden=(3,), frames=8, envs=1, steps=8, lends_network=lends, out=out))
+        assert ppo.Config(init_from=out, preset="none").hidden == hidden

@@ -350,3 +350,9 @@ def test_a_deployed_team_names_bad_input(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             policy.act(observations)
+
+
+@pytest.mark.slow
+def test_ranks_go_on_together_where_agents_come_and_go(tmp_path):
+    result = train(tmp_path, ranks=2, share=False, steps=1, frames=64)
+    assert (result.status, result.frames) == ("finished", 64)

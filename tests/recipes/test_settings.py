@@ -6,6 +6,7 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict
@@ -14,6 +15,7 @@ from tests.envs.test_as_written import Grid, Thermostat
 from tests.helpers import last_checkpoint, random_decisions, rows, summary
 from tests.tiny_envs import Counter, Line
 from tests.tiny_teams import twice
+from toolkit import InputError
 from toolkit.cli.recipes import recipe_sources
 from toolkit.config.fields import flag, settings_of
 
@@ -53,6 +55,17 @@ class TwoKeys(TwoActions):
     def step(self, action):
         shown, *rest = super().step(action)
         return {"a": shown, "b": shown + 1}, *rest
+
+
+class Lamp(TwoActions):
+    observation_space = Box(0, 255, (3, 3, 1), np.uint8)
+
+    def reset(self, **options):
+        return np.zeros((3, 3, 1), np.uint8), super().reset(**options)[1]
+
+    def step(self, action):
+        _, *rest = super().step(action)
+        return np.full((3, 3, 1), 9 * self.count, np.uint8), *rest
 
 
 def linear_encoder(space):
@@ -153,13 +166,14 @@ LEARNING = {
     "target_every": (16, {}),
     "epsilon": (1, {}),
     "epsilon_frames": (999, {}),
-    "lr_end": (0, {}),
+    "lr_end": (0.04, {}),
     "random_start": (False, {}),
     "mean_clip": (0.01, {}),
     "validation": (0.5, {}),
     "entropy_scales": ((1, 50), {"compile": "on"}),
     "share": (False, {}),
     "critic": ("local", {}),
+    "core_burn_in": (0, RECURRENT),
 }
 WIDE = {"hidden": (96, 96), "minibatch": 96, "replay_ratio": 12, "compile": "on", "precision": "float32"}
 FOR_REPLAY = {
@@ -167,6 +181,12 @@ FOR_REPLAY = {
     "precision": ("bfloat16", WIDE),
     "replay_ratio": (7, {}),
     "normalize": (True, {}),
+    "normalize_rewards": (True, {}),
+    "burn_in": (2, {}),
+    "lr_schedule": ("linear", {}),
+    "core_burn_in": (0, RECURRENT | {"frames": 80}),
+    "critic_keys": (["b"], {"env": TwoKeys}),
+    "targets": (["room_01:3"], {"env": "toolkit/Navigation-v0"}),
 }
 # Where a recipe needs other values than those.
 OWN = {
@@ -178,13 +198,16 @@ OWN = {
         "entropy": (0.5, {"env": "CartPole-v1"}),
         "stop_at": (-1e6, {"eval_every": 16}),
     },
+    "reinforce": {"collector": ("sync", {"workers": 2})},
+    "threaded_ac": {"collector": ("async", {})},
     "mappo": {"network": (Linear, {"critic": "local"}), "lr_schedule": ("constant", {})},
     "a3c": {"normalize_images": (True, {"env": "toolkit/Catch-v0", "lr": 1e-4})},
     "sac": FOR_REPLAY,
-    "td3": FOR_REPLAY,
+    "td3": FOR_REPLAY | {"normalize_images": (True, {"env": Lamp})},
     "dqn": FOR_REPLAY
     | {
         "env": ("Acrobot-v1", {}),
+        "normalize_images": (True, {"env": "toolkit/Catch-v0"}),
         "env_kwargs": ({"sutton_barto_reward": True}, {}),
         "ignore_keys": (["desired_goal"], {"env": Line}),
         "hindsight": (1, {"env": Line}),
@@ -202,7 +225,9 @@ RECORDING = {
 # No recipe reads these: the toolkit does, alike for all. Each is set by a test in the file that is named.
 SHARED = {
     "envs/test_plain.py": "reset_kwargs actions",
-    "envs/test_atari.py": "atari frame_size vectorized",
+    "envs/test_atari.py": "atari vectorized",
+    "envs/test_shrinking.py": "frame_size",
+    "collect/test_info_keys.py": "info_keys",
     "envs/test_pool.py": "env_backend",
     "recipes/test_a3c.py": "scenes shared_optimizer",
     "models/test_custom.py": "init_from trust_code",
@@ -212,21 +237,18 @@ SHARED = {
     "learn/test_fast_paths.py": "compile cuda_graphs pin_memory device",
     "config/test_config.py": "preset",
     "learn/test_replay.py": "replay_dir",
-    "recipes/test_bc.py": "data",
+    "recipes/test_bc.py": "data lends_network",
     "run/test_figures.py": "info_sum best_by",
     "run/test_steering.py": "stop_on time_limit eval_env eval_env_kwargs",
 }
 NOT_APPLICABLE = {
-    ("reinforce", "steps"),  # said in a warning
     ("reinforce", "critic_keys"),  # refused
-    ("td3", "eval_sample"),  # their policies are deterministic, and a warning says so
-    ("dqn", "eval_sample"),
     # The env only evaluates a clone, which learns from no reward, has no critic, and keeps its noise fixed.
     *(("bc", name) for name in ("env_kwargs", "wrappers", "max_episode_steps", "targets", "critic_keys")),
-    *(("bc", name) for name in ("gamma", "normalize_rewards", "reward_clip", "reward_scale")),
-    *(("bc", name) for name in ("core", "core_size", "core_layers", "shared_std", "log_std_scale")),
+    *(("bc", name) for name in ("shared_std", "log_std_scale")),
+    ("dqn", "critic_keys"),  # refused
+    ("td3", "targets"),  # the navigation task's actions are discrete
     *(("mappo", name) for name in ("wrappers", "frame_stack", "scene_heads", "targets")),  # refused
-    ("threaded_ac", "collector"),  # a thread does not repeat; test_threaded_ac.py watches it
 }
 
 
@@ -234,14 +256,17 @@ def recipe_module(name):
     return importlib.import_module(f"toolkit.recipes.{name}")
 
 
+def is_slow(recipe, name):
+    starts_processes = name in ("ranks", "collector") and recipe != "ppo"
+    return starts_processes or (recipe in ("a3c", "mappo") and name in SHARED_WITH_PPO)
+
+
 def cases(table):
     return [
-        pytest.param(
-            recipe, name, marks=[pytest.mark.slow] * (recipe in ("a3c", "mappo") and name in SHARED_WITH_PPO)
-        )
+        pytest.param(recipe, name, marks=[pytest.mark.slow] * is_slow(recipe, name))
         for recipe in recipe_sources()
-        for name in settings_of(recipe_module(recipe).Config)
-        if name in table and (recipe, name) not in NOT_APPLICABLE
+        for name, declared in settings_of(recipe_module(recipe).Config).items()
+        if name in table and not declared.is_hidden and (recipe, name) not in NOT_APPLICABLE
     ]
 
 
@@ -323,6 +348,60 @@ def test_no_setting_is_left_without_a_test(recipe):
     assert sorted(settings_of(recipe_module(recipe).Config).keys() - tested) == []
 
 
+SHARED_FLAGS = (
+    "ranks collector core encoder activation critic_keys normalize normalize_images normalize_rewards scenes "
+    "optimizer lr_schedule reward_clip layer_norm burn_in precision info_keys frame_size"
+)
+
+
+@pytest.mark.parametrize("name", SHARED_FLAGS.split())
+@pytest.mark.parametrize("recipe", recipe_sources())
+def test_a_shared_flag_is_in_every_recipe_or_is_refused_with_a_reason(cli, recipe, name):
+    """The tests above show that each flag which a recipe has also works there."""
+    config = recipe_module(recipe).Config
+    if name not in settings_of(config):
+        status, _, errors = cli(f"train {recipe} {flag(name)} 1")
+        assert (status, errors) == (
+            2,
+            f"error: This recipe has no {flag(name)}, because {config.without[name]}.\n",
+        )
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "reason"),
+    [
+        ("dqn", {"critic_keys": ["b"]}, "acts with its critic"),
+        ("reinforce", {"critic_keys": ["b"], "env": TwoKeys}, "needs a recipe with a critic"),
+        ("bc", {"critic_keys": ["b"], "env": TwoKeys}, "needs a recipe with a critic"),
+        ("reinforce", {"collector": "async"}, "cannot play whole episodes with the newest weights"),
+        ("mappo", {"frame_stack": 2}, "has several agents"),
+        ("a3c", {"ranks": 2}, "each of its --workers both collects and learns"),
+        ("sac", RECURRENT | {"n_step": 5}, "needs a --sequence of at least"),
+        ("sac", RECURRENT | {"sequence": 3}, "must divide --minibatch"),
+        ("sac", RECURRENT | {"hindsight": 0.5}, "changes the goals that a core has seen"),
+    ],
+)
+def test_a_flag_that_cannot_work_is_refused_before_training(train, recipe, settings, reason):
+    with pytest.raises(InputError, match=reason):
+        train(recipe, settings) if recipe != "a3c" else recipe_module(recipe).Config(**settings)
+
+
+def test_mappo_has_every_setting_of_ppo():
+    assert (
+        not settings_of(recipe_module("ppo").Config).keys()
+        - settings_of(recipe_module("mappo").Config).keys()
+    )
+
+
+@pytest.mark.parametrize("recipe", ["sac", "td3", "dqn"])
+def test_bfloat16_also_works_where_the_cpus_kernels_do_not_run(train, recipe):
+    exact, rounded = (
+        trained_weights(train(recipe, {"precision": name, "lr": 1e-3})) for name in ("float32", "bf16")
+    )
+    assert exact != rounded
+    torch.testing.assert_close(rounded, exact, atol=0.02, rtol=0)
+
+
 def test_ppo_standardises_its_advantages(train):
     """With one update on the whole batch, the ratio is 1 and the policy's loss is minus their mean."""
     first = rows(train("ppo", {"epochs": 1, "minibatch": 16, "normalize": False}))[0]
@@ -354,4 +433,5 @@ def test_help_shows_groups_and_a_new_recipe_has_only_its_own(cli):
     ppo, sac = (cli(f"train {recipe} --help")[1] for recipe in ("ppo", "sac"))
     assert re.search(r"(?s)Algorithm:.*--clip .*Env:.*Network:.*--hidden.*Navigation:.*--scenes", ppo)
     assert re.search(r"(?s)Algorithm:.*--tau.*Replay:.*--warm-up", sac)
-    assert not re.search("--scenes|--log-std|--optimizer", sac)
+    assert not re.search("--log-std|--head-hidden", sac)
+    assert "--gamma" not in cli("train bc --help")[1]

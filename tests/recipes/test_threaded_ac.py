@@ -149,3 +149,12 @@ def test_images_are_scaled_once_with_channels_first_or_last():
     expected = first.convolutions[0].layers(images / 255).flatten(1)
     torch.testing.assert_close(first({"observation": images}), expected)
     torch.testing.assert_close(last({"observation": images.permute(0, 2, 3, 1)}), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("collector", ["thread", "sync"])
+def test_with_ranks_it_learns_and_the_checkpoint_has_every_ranks_frames(tmp_path, collector):
+    threaded_ac.train(config(env=Match, collector=collector, ranks=2, frames=1216, lr=0.01, out=tmp_path))
+    assert toolkit.evaluate(tmp_path, env=Match)["success"] == 1
+    envs = last_checkpoint(tmp_path)["tracked"]["replay"]["rows"]["env"]
+    assert (envs.numel(), envs.unique().tolist()) == (1216, list(range(8)))

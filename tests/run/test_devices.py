@@ -33,6 +33,9 @@ CASES = {
     "sac masked": SAC | {"env": "Taxi-v4"},
     "td3": SAC | {"noise_steps": 2, "priority": 0.5},
     "dqn": SAC | {"env": "Taxi-v4", "target_every": 8},
+    "sac gru": SAC
+    | {"core": "gru", "sequence": 2, "n_step": 2, "normalize": True, "normalize_rewards": True},
+    "dqn lstm": SAC | {"env": "Taxi-v4", "core": "lstm", "sequence": 2, "priority": 0.5},
     "bc": {"steps": 4, "minibatch": 4},
     "a2c gae": {"steps": 4},
     "a2c monte-carlo": {"returns": "monte-carlo"},

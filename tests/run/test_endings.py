@@ -16,7 +16,7 @@ from tests.tiny_envs import Awkward
 from toolkit.errors import WorkerFailed
 from toolkit.parallel import group, isolation
 from toolkit.recipes import a3c, ppo, threaded_ac
-from toolkit.run import writer
+from toolkit.run import saver, writer
 from toolkit.run.state import RunState
 
 slow = pytest.mark.slow

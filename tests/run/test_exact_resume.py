@@ -14,6 +14,8 @@ from toolkit.recipes import a3c, ppo
 from toolkit.run import writer
 
 PPO = {"collector": "inline", "envs": 4, "steps": 8, "minibatch": 16, "epochs": 2}
+SEQUENCES = {"envs": 4, "steps": 8, "warm_up": 32, "minibatch": 8, "replay_ratio": 1, "replay_size": 200}
+SEQUENCES |= {"sequence": 4, "core_size": 4, "log_every": 0}
 slow = pytest.mark.slow
 
 
@@ -34,6 +36,9 @@ def curve(folder):
         ("a2c", {"envs": 2, "steps": 8, "ranks": 2, "log_every": 0}),
         ("reinforce", {"envs": 1, "ranks": 1, "stop_at": 999}),
         ("threaded_ac", {"collector": "inline", "envs": 4, "steps": 8, "replay_size": 88, "minibatch": 32}),
+        ("reinforce", {"envs": 2, "ranks": 1, "stop_at": 999, "collector": "sync", "workers": 2}),
+        ("dqn", SEQUENCES | {"core": "lstm", "n_step": 2, "priority": 0.5, "normalize_rewards": True}),
+        ("td3", SEQUENCES | {"core": "gru", "env": "Pendulum-v1", "noise_steps": 3, "compile": "on"}),
         ("ppo", PPO | {"compile": "on"}),
         ("a2c", {"envs": 2, "steps": 8, "log_every": 0, "compile": "on"}),
         pytest.param("ppo", PPO | {"env": "LunarLander-v3"}, marks=slow),
