@@ -42,3 +42,4 @@ nav:
       - changelog.md
       - benchmarks.md
       - design.md
+      - internals.md

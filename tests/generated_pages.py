@@ -1,7 +1,6 @@
 """Writes docs/api.md and docs/settings.md from the code. `make pages` runs it."""
 
 import ast
-import dataclasses
 import importlib
 import inspect
 import re
@@ -27,13 +26,38 @@ Each is a flag, a key of a config file and a keyword of `Config`. [Reference](re
 they combine. A preset may give other values than these defaults. Those marked ↻ may change on resume.
 `make pages` writes this page from the settings themselves.
 """
-# Only the toolkit calls these.
-INTERNAL = {"for_rendering", "make_on_device", "make_vector", "register_here", "make_torchrl"}
-INTERNAL |= {"share_transforms", "transform_warnings", "acting_on_device", "require_attribute"}
-ONLY = {
-    "Spaces": ("keys", "width", "bounds", "options", "has_images", "action_spec"),
-    "Team": ("policies", "split"),
+# The page shows only these members of a class, and `()` is its constructor. What it shows is a promise.
+SHOWN = {
+    "RunConfig": "from_file",
+    "CollectorConfig": "acts_ahead",
+    "OffPolicyConfig": "random_frames",
+    "Run": "() frames epochs progress recent_return recent_figures evaluation set_env stop make_model make_team "
+    "make_agent track log batches",
+    "Hogwild": "() update_weights",
+    "HogwildWorker": "frames progress log batches",
+    "EnvSource": "() from_settings make",
+    "BatchedEnv": "()",
+    "PicturePolicy": "() reset act",
+    "PlainEnv": "()",
+    "ActorCritic": "from_config actor critic",
+    "Agent": "observe scale_rewards unscale_value",
+    "TensorDictAgent": "critic_spaces exploring normalized",
+    "Team": "policies split",
+    "EpsilonGreedy": "()",
+    "LastingNoise": "()",
+    "Features": "()",
+    "WithinBounds": "()",
+    "Policy": "reset act act_batch probabilities value",
+    "Spaces": "keys width bounds options has_images action_spec",
+    "Collector": "start collect update_weights close",
+    "Decisions": "()",
+    "Learner": "() compiled schedule samples step gradient apply",
+    "Update": "() compiled __call__ backward",
+    "Replay": "() frames extend samples sample",
+    "ReplayMemory": "() frames extend sample",
+    "Ranks": "sum mean gather",
 }
+WITH_ATTRIBUTES = ("Result", "Run", "Collected", "Ranks", "Sweep", "Comparison", "Exported")
 
 
 def signature(name, function):
@@ -53,31 +77,24 @@ def prose(thing):
 
 
 def class_blocks(name, kind):
-    if (
-        not dataclasses.is_dataclass(kind)
-        and "__init__" in vars(kind)
-        and name != "Team"
-        and not getattr(kind, "_is_protocol", 0)
-    ):
+    shown = SHOWN.get(name, "").split()
+    if "()" in shown:
         yield signature(name, kind.__init__)
     own = vars(kind).get("__doc__") or ""  # a config's `__doc__` also lists its settings
     yield prose(types.SimpleNamespace(__doc__=own)) if not own.startswith(f"{name}(") else ""
     if hasattr(kind, "from_file") or name.endswith("Settings"):
         yield "Its keywords are [settings](settings.md)."
-    elif fields := [
-        field for field in vars(kind).get("__annotations__", ()) if field[0] != "_" and name != "Team"
-    ]:
+    elif name in WITH_ATTRIBUTES:
+        fields = [field for field in vars(kind)["__annotations__"] if not field.startswith("_")]
         yield "Attributes: " + ", ".join(f"`{field}`" for field in fields) + "."
-    members = dict(vars(kind)) | ({"from_file": kind.from_file} if name == "RunConfig" else {})
-    for member, value in members.items():
+    for member in shown:
+        if member == "()":
+            continue
+        value = inspect.getattr_static(kind, member)
         value = getattr(value, "__func__", value)
-        if member in INTERNAL or (member[0] == "_" and member != "__call__"):
-            continue
-        if member not in ONLY.get(name, [member]):
-            continue
         if isinstance(value, property):
             yield f"`{name}.{member}`" + (f": {prose(value)}" if value.__doc__ else "")
-        elif inspect.isfunction(value):
+        else:
             yield signature(f"{name}.{member}", inspect.unwrap(value))
             yield prose(value) if value.__doc__ else ""
 
@@ -112,7 +129,7 @@ def settings_blocks():
     }
     groups = {}
     for recipe, settings in sorted(recipes.items(), key=lambda pair: pair[0] != "ppo"):
-        for setting in settings.values():
+        for setting in (own for own in settings.values() if not own.is_hidden):
             group = f"Algorithm: {recipe}" if setting.group == "Algorithm" else setting.group
             groups.setdefault(group, {}).setdefault(setting.name, {})[recipe] = setting
     for group, settings in sorted(groups.items(), key=lambda pair: pair[0].startswith("Algorithm")):

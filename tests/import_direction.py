@@ -1,6 +1,7 @@
-"""Checks that imports point down the layers, and that recipes use only public names. `make lint` runs it."""
+"""Checks that imports point down the layers and form no circle, and that recipes use only public names."""
 
 import ast
+import graphlib
 import sys
 from pathlib import Path
 
@@ -51,5 +52,19 @@ def violations(root):
                 yield f"{path}: {own} may not import {target}"
 
 
+def circles(root):
+    graph = {}
+    for path in root.glob("toolkit/**/*.py"):
+        if path.stem != "__init__":  # a package's own imports only gather its public names
+            graph[".".join(path.relative_to(root).with_suffix("").parts)] = {
+                module for module, _ in imports(path)
+            }
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        yield f"These import each other: {', '.join(error.args[1])}"
+
+
 if __name__ == "__main__":
-    sys.exit("\n".join(violations(Path(__file__).parent.parent)) or None)
+    project = Path(__file__).parent.parent
+    sys.exit("\n".join([*violations(project), *circles(project)]) or None)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.import_direction import violations
+from tests.import_direction import circles, violations
 
 
 @pytest.mark.parametrize(
@@ -17,3 +17,11 @@ def test_the_check_tells_directions_apart(tmp_path, file, line, allowed):
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).write_text(line)
     assert (not list(violations(tmp_path))) == allowed
+
+
+def test_a_circle_is_found(tmp_path):
+    (tmp_path / "toolkit").mkdir()
+    for name, other in ("ab", "ba"):
+        (tmp_path / f"toolkit/{name}.py").write_text(f"from toolkit.{other} import thing")
+    [found] = circles(tmp_path)
+    assert "toolkit.a, toolkit.b" in found
