@@ -31,8 +31,8 @@ SHOWN = {
     "RunConfig": "from_file",
     "CollectorConfig": "acts_ahead",
     "OffPolicyConfig": "random_frames",
-    "Run": "() frames epochs progress recent_return recent_figures evaluation set_env stop make_model make_team "
-    "make_agent track log batches",
+    "Run": "() frames epochs progress recent_return recent_figures evaluation set_env stop make_model "
+    "make_team make_agent track log batches",
     "Hogwild": "() update_weights",
     "HogwildWorker": "frames progress log batches",
     "EnvSource": "() from_settings make",

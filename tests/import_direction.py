@@ -16,7 +16,7 @@ LAYERS = [
     ["envs", "models"],
     ["graphs", "parallel", "store"],
     ["config", "spaces"],
-    ["files", "memory"],
+    ["files", "memory_limit"],
     ["errors"],
 ]
 HEIGHT = {name: -row for row, names in enumerate(LAYERS) for name in names}

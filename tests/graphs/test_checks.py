@@ -12,7 +12,7 @@ from tests.graphs.fitting import Fit, assert_like_eager, squared_error
 from tests.helpers import small_config
 from toolkit.envs import EnvSource
 from toolkit.graphs import Mode, Opaque, compiled, graph
-from toolkit.graphs.checking import differs
+from toolkit.graphs.against_eager import differs
 from toolkit.graphs.gpu import GpuOptions
 from toolkit.graphs.native import Program
 from toolkit.models import TensorDictAgent

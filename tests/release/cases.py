@@ -28,23 +28,7 @@ STORED = {
     "reinforce-mlp": ("reinforce", {"ranks": 1}),
     "a3c-mlp": ("a3c", {"steps": 4, "workers": 1, "log_every": 16}),
 }
-REPEATABLE = {name: case for name, case in STORED.items() if name not in ("a3c-mlp", "threaded-image")} | {
-    "threaded-inline": ("threaded_ac", REPLAY),
-    "ppo-sync-lstm": ("ppo", PPO | {"collector": "sync", "workers": 2, "core": "lstm"}),
-    "ppo-async": ("ppo", PPO | {"collector": "async", "workers": 2, "env": "Pendulum-v1", "burn_in": 1}),
-    "ppo-vectorized": ("ppo", PPO | {"vectorized": True, "optimizer": "rmsprop", "lr_schedule": "linear"}),
-    "a2c-monte-carlo": ("a2c", A2C | {"returns": "monte-carlo", "optimizer": "adagrad"}),
-    "ppo-device": (
-        "ppo",
-        PPO | {"env": "toolkit/Navigation-v0", "collector": "device", "hidden": (1,), "normalize": False},
-    ),
-    "ppo-ranks": ("ppo", PPO | {"ranks": 2, "frames": 96}),
-    "a2c-ranks": ("a2c", A2C | {"ranks": 2, "returns": "monte-carlo", "frames": 96}),
-    "reinforce-ranks": ("reinforce", {"ranks": 2, "frames": 96}),
-    "ppo-compiled": ("ppo", PPO | {"compile": "on", "clip_schedule": "linear", "env": "Pendulum-v1"}),
-    "ppo-compiled-ranks": ("ppo", PPO | {"compile": "on", "ranks": 2, "frames": 96}),
-    "a2c-compiled-gru": ("a2c", A2C | {"compile": "on", "steps": 2, "frames": 12}),
-}
+REPEATABLE = [name for name in STORED if name not in ("a3c-mlp", "threaded-image")]
 
 
 def train(case, out):

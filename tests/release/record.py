@@ -27,7 +27,6 @@ def record(folder, scratch):
         if name in cases.REPEATABLE:
             main(["resume", str(shutil.copytree(run, scratch / name)), "--frames", "120", "--trust-code"])
             weights[f"resumed {name}"] = last_checkpoint(scratch / name)["model_state_dict"]
-    weights |= {name: cases.train(case, scratch / f"new-{name}") for name, case in cases.REPEATABLE.items()}
     torch.save({"arithmetic": cases.arithmetic(), "weights": weights}, folder / "weights.pt")
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(numbers)}" for name, numbers in behaviour.items())
     (folder / "behaviour.json").write_text(f"{{\n{lines}\n}}\n")

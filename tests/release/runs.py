@@ -12,8 +12,10 @@ from contextlib import chdir
 from pathlib import Path
 from unittest import mock
 
+import gymnasium
 import numpy as np
 import torch
+from gymnasium.spaces import Box, Dict
 
 import toolkit
 from tests import own_recipe
@@ -25,6 +27,8 @@ SMALL |= {"lr": 0.01, "log_every": 0, "eval_episodes": 1}
 REPLAY = {"env": "Pendulum-v1", "hidden": (4,), "minibatch": 8, "replay_ratio": 4, "warm_up": 16}
 REPLAY |= {"replay_size": 400}
 TEAM = {"env": "mpe2.simple_spread_v3:parallel_env", "hidden": (4,), "minibatch": 12, "epochs": 2}
+PPO = {"hidden": (2,), "minibatch": 8, "epochs": 1, "collector": "inline"}
+ROOMS = {"env": "toolkit/Navigation-v0", "network": "siamese", "hidden": (1, 1, 1), "normalize": True}
 TRAINED = {
     "sac": ("sac", REPLAY | {"normalize": True, "layer_norm": True}),
     "tqc": ("sac", REPLAY | {"quantiles": 3, "drop": 1, "n_step": 2, "priority": 0.5}),
@@ -32,10 +36,32 @@ TRAINED = {
     "dqn": ("dqn", REPLAY | {"env": "CartPole-v1", "frame_stack": 2, "target_every": 16}),
     "bc": ("bc", {"env": "CartPole-v1", "hidden": (4,), "minibatch": 4, "data": "decisions.npz"}),
     "mappo": ("mappo", TEAM | {"collector": "inline"}),
+    # Each keeps its normalisers' statistics in another way.
+    "ppo-pixels": (
+        "ppo",
+        PPO | {"env": "tests.release.runs:cameras", "normalize_images": True, "critic_keys": ["c", "z"]},
+    ),
+    "ppo-siamese": ("ppo", PPO | ROOMS),
+    "mappo-state": ("mappo", PPO | {"env": "tests.tiny_teams:RelayWithState", "share": False}),
+    "dqn-goals": ("dqn", REPLAY | {"env": "tests.tiny_envs:Line", "normalize": True, "hindsight": 0.5}),
     "own": (None, {"env": "CartPole-v1", "collector": "inline"}),
 }
 NAMES = [*TRAINED, "sb3-sac"]
 RESUMED_TO = 120
+
+
+def cameras():
+    """Two vectors and an image for the actor, and one of each for the critic."""
+    image = Box(0, 255, (1, 2, 2), np.uint8)
+    space = Dict(
+        {"a": Box(-9, 9, (3,)), "b.1": Box(-9, 9, (1,)), "c": image, "d": image, "z": Box(-9, 9, (2,))}
+    )
+
+    def show(x):
+        pixels = np.uint8(128 + 100 * np.sin(9 * x)).reshape(1, 2, 2)
+        return {"a": x[:3] + 2, "b.1": 3 * x[3:], "c": pixels, "d": 255 - pixels, "z": x[:2] - 1}
+
+    return gymnasium.wrappers.TransformObservation(gymnasium.make("CartPole-v1"), show, space)
 
 
 def behaviour(run):

@@ -21,8 +21,7 @@ RECORDED = torch.load(RELEASE / "weights.pt", weights_only=True)
 
 def assert_as_recorded(weights, name):
     """To the bit on the kind of machine that made the record, and to rounding on any other."""
-    # The release compiled with other kernels, and its A2C added up a batch's rows in a shuffled order.
-    own = 2e-5 if "compiled" in name or "a2c-gru" in name else 0
+    own = 2e-5 if "a2c-gru" in name else 0  # that release's A2C added up a batch's rows in a shuffled order
     tolerance = own if RECORDED["arithmetic"] == cases.arithmetic() else 2e-3
     recorded = without_statistics(RECORDED["weights"][name])
     torch.testing.assert_close(without_statistics(weights), recorded, atol=tolerance, rtol=tolerance)
@@ -81,14 +80,3 @@ def test_a_stored_run_acts_alike_evaluates_and_resumes(name, cli, tmp_path):
     assert last_checkpoint(run)["frames"] >= 120
     if name in cases.REPEATABLE and "new episodes" not in errors:
         assert_as_recorded(last_checkpoint(run)["model_state_dict"], f"resumed {name}")
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] * ("compiled" in name or "ranks" in name))
-        for name in cases.REPEATABLE
-    ],
-)
-def test_each_repeatable_mode_gives_the_weights_that_it_gave(name, tmp_path):
-    assert_as_recorded(cases.train(cases.REPEATABLE[name], tmp_path), name)

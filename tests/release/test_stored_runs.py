@@ -1,6 +1,7 @@
 """The runs that commit a0764f4 stored open whole. `runs.py` made them."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,9 @@ import torch
 import toolkit
 from tests.helpers import rows, without_statistics
 from tests.release import runs
+from toolkit.config.toml import from_stored
+from toolkit.recipes import dqn
+from toolkit.store.folder import open_checkpoint
 
 RELEASE = Path(__file__).parent / "a0764f4"
 BEHAVIOUR = json.loads((RELEASE / "behaviour.json").read_text())
@@ -44,3 +48,19 @@ def test_it_resumes_with_every_frame_of_its_replay_memory(name, tmp_path, monkey
     assert list((RELEASE / name / "replay").iterdir())
     runs.resume(RELEASE / name)
     assert [row["replay_frames"] for row in rows(tmp_path / name)] == list(range(8, runs.RESUMED_TO + 1, 8))
+
+
+@pytest.mark.parametrize("name", ["sac", "dqn", "mappo"])
+def test_its_config_repeats_it_and_compare_takes_the_two_for_one_method(name, cli, tmp_path):
+    shutil.copytree(RELEASE / name, tmp_path / "both/old")
+    assert cli(f"train {name} --config both/old/config.toml --seed 2 --out both/new")[0] == 0
+    [group] = toolkit.compare(tmp_path / "both").groups
+    assert len(group["scores"]) == 2
+
+
+def test_a_stored_frame_size_shrinks_nothing_without_atari(tmp_path):
+    text = (RELEASE / "dqn/config.toml").read_text()
+    assert "frame_size = 84" in text
+    (tmp_path / "copied.toml").write_text(text)
+    assert dqn.Config.from_file(tmp_path / "copied.toml").frame_size is None
+    assert from_stored(open_checkpoint(RELEASE / "dqn")["config"])["frame_size"] is None

@@ -14,9 +14,9 @@ _COMMANDS = {
     "compare": ("studies", "DIR... [FLAGS]", "Judge groups of runs, and draw their curves."),
     "video": ("evaluating", "RUN [--to FILE]", "Record a run's policy as MP4 or GIF."),
     "export": ("evaluating", "RUN --to FILE", "Write a run's policy as ONNX or a torch program."),
-    "check": ("checking", "ENV [FLAGS]", "Try an env, and say what is wrong with it."),
-    "import": ("files", "FILE --out RUN", "Turn another program's checkpoint into a run."),
-    "scenes": ("files", "--out DIR", "Generate rooms for the navigation task."),
+    "check": ("trying", "ENV [FLAGS]", "Try an env, and say what is wrong with it."),
+    "import": ("converting", "FILE --out RUN", "Turn another program's checkpoint into a run."),
+    "scenes": ("converting", "--out DIR", "Generate rooms for the navigation task."),
     "list": ("recipes", "", "Show the recipes and their presets."),
     "copy": ("recipes", "RECIPE [--to FILE]", "Copy a recipe out, to edit it."),
 }

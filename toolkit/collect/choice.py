@@ -13,8 +13,8 @@ from toolkit.collect.on_device import DeviceCollector
 from toolkit.collect.protocol import Collector
 from toolkit.collect.server import ServerCollector
 from toolkit.collect.storing import Storing
-from toolkit.collect.transports.processes import Processes
 from toolkit.collect.transports.thread import Thread
+from toolkit.collect.transports.worker_processes import Processes
 from toolkit.collect.workers import Transport, Workers
 from toolkit.config.base import BaseConfig
 from toolkit.config.bases import AgentConfig, CollectorConfig, WorkerConfig

@@ -12,7 +12,7 @@ from tensordict import TensorDict
 
 from toolkit.errors import InputError, require_extra
 from toolkit.files import user_path
-from toolkit.memory import require_memory
+from toolkit.memory_limit import require_memory
 from toolkit.spaces import MASK, Arrays, Path, Spaces, choice_counts
 
 _ALSO_CALLED = dict.fromkeys(("observation", "obs", "states"), "observations")

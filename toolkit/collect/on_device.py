@@ -13,7 +13,7 @@ from torch import Tensor
 from toolkit.collect.assignment import Assignment, RandomStart
 from toolkit.collect.protocol import Collected, frames_in
 from toolkit.envs.attributes import set_attributes
-from toolkit.envs.figures import Episode, is_summed, logged_as, warn_of_missing
+from toolkit.envs.info_numbers import Episode, is_summed, logged_as, warn_of_missing
 from toolkit.envs.tensor_batch import make_on_device
 from toolkit.models import Agent
 from toolkit.models.deployed import LegalActions

@@ -14,7 +14,7 @@ from toolkit.models import Agent
 from toolkit.models.on_host import OnHost
 from toolkit.parallel.seeds import Stream
 from toolkit.spaces import MASK, Arrays
-from toolkit.spaces.team import PRESENT, REWARDS, TeamSpaces
+from toolkit.spaces.joint import PRESENT, REWARDS, TeamSpaces
 
 _LONGEST_EPISODE = 100_000
 _NOISE_STEPS = 100

@@ -91,7 +91,9 @@ def _form(setting: Setting) -> dict[str, Any]:
 
 
 def value_form(kind: Any) -> str:
-    return "" if kind is bool else _metavar(kind) + " ..." * _takes_many(kind)
+    if kind is bool:
+        return ""
+    return f"{_metavar(kind)} ..." if _takes_many(kind) else _metavar(kind)
 
 
 def _metavar(kind: Any) -> str:

@@ -18,6 +18,7 @@ CollectorName = Literal["async", "sync", "inline", "server", "ray", "device", "t
 
 StopOn = Literal["recent", "running", "eval"]
 ATARI_FRAME_SIZE = 84
+WITHOUT_WORKERS = ("inline", "device", "thread")
 
 
 def _never_stops(config: Any, run: Any) -> str | bool:
@@ -32,7 +33,7 @@ def _no_gpu(config: Any, run: Any) -> str | bool:
 
 def _no_workers(config: Any, run: Any) -> str | bool:
     collector = getattr(config, "collector", None)
-    return collector in ("inline", "device", "thread") and f"--collector {collector} has no workers"
+    return collector in WITHOUT_WORKERS and f"--collector {collector} has no workers"
 
 
 def _no_local_workers(config: Any, run: Any) -> str | bool:

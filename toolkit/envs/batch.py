@@ -8,8 +8,8 @@ import gymnasium
 import numpy as np
 
 from toolkit.envs.attributes import set_attributes
-from toolkit.envs.figures import Episode, Figures, StepNumbers
 from toolkit.envs.generators import OwnGenerators
+from toolkit.envs.info_numbers import Episode, Figures, StepNumbers
 from toolkit.envs.masks import MaskReader, mask_reader
 from toolkit.envs.scores import TASK_REWARD
 from toolkit.envs.source import EnvSource

@@ -24,7 +24,7 @@ from toolkit.envs.wrappers import Wrapper
 from toolkit.errors import InputError
 from toolkit.parallel.forkserver import unguarded_script_hidden
 from toolkit.parallel.isolation import close_all, return_to_start_folder
-from toolkit.spaces.team import TeamSpaces
+from toolkit.spaces.joint import TeamSpaces
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

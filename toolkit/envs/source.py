@@ -23,7 +23,7 @@ from toolkit.envs.wrappers import Wrapper, resolve_wrappers
 from toolkit.errors import InputError, missing_extra, suggest
 from toolkit.parallel.isolation import close_all, env_code, process_kept, return_to_start_folder
 from toolkit.spaces import Spaces
-from toolkit.spaces.team import TeamSpaces
+from toolkit.spaces.joint import TeamSpaces
 
 
 class EnvSource(EnvBuilder):

@@ -9,7 +9,7 @@ from torchrl.envs import EnvBase
 
 from toolkit.envs.adapters.conforming import ConformingVector
 from toolkit.envs.adapters.from_torchrl import set_action
-from toolkit.envs.figures import entries
+from toolkit.envs.info_numbers import entries
 from toolkit.envs.source import EnvSource
 from toolkit.errors import InputError
 from toolkit.spaces import MASK, Spaces

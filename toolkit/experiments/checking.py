@@ -16,7 +16,7 @@ from torch import nn
 from toolkit.config import RunConfig
 from toolkit.envs import EnvSource
 from toolkit.envs.adapters.from_pettingzoo import FromPettingZoo
-from toolkit.envs.figures import Episode, as_number, entries, is_summed, logged_as
+from toolkit.envs.info_numbers import Episode, as_number, entries, is_summed, logged_as
 from toolkit.envs.vector import make_batch
 from toolkit.errors import printable
 from toolkit.models import ActorCritic, Team
@@ -27,7 +27,7 @@ from toolkit.parallel.watchdog import beat
 from toolkit.recipes import mappo
 from toolkit.run.limits import require_room
 from toolkit.spaces import MASK, Spaces
-from toolkit.spaces.team import TeamSpaces
+from toolkit.spaces.joint import TeamSpaces
 
 _MOST_STEPS, _MOST_SECONDS = 3_000, 3.0
 _MANY_INPUTS = 20_000

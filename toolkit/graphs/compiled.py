@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from toolkit.errors import notice
-from toolkit.graphs.checking import differs
+from toolkit.graphs.against_eager import differs
 from toolkit.graphs.history import History
 from toolkit.graphs.mode import Mode
 from toolkit.graphs.optimizers import Traceable

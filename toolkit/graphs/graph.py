@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from toolkit.graphs import cuda
-from toolkit.graphs.checking import Results, Rounding, differs
+from toolkit.graphs.against_eager import Results, Rounding, differs
 from toolkit.graphs.lifting import Traced
 from toolkit.graphs.mode import Mode
 from toolkit.graphs.native import NoKernels, Program, has_wide_matrices
@@ -131,9 +131,8 @@ class Graph:
         except (NoKernels, NotTraced) as reason:
             self._give_up_compiling(str(reason))
         except Exception as error:
-            needs = ". Inductor needs Triton, a C compiler and Python's headers" * (
-                self._device.type == "cuda"
-            )
+            on_card = self._device.type == "cuda"
+            needs = ". Inductor needs Triton, a C compiler and Python's headers" if on_card else ""
             self._give_up_compiling(f"compiling failed ({first_line(error)}){needs}")
         try:
             if self.mode.captures:

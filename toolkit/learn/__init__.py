@@ -9,10 +9,10 @@ from toolkit.learn.advantages import (
     standardize,
 )
 from toolkit.learn.buffers import ReplayMemory, batch_buffer, passes
-from toolkit.learn.features import add_features
 from toolkit.learn.learner import Learner
 from toolkit.learn.optimizer import make_optimizer
 from toolkit.learn.replay import Replay
+from toolkit.learn.shared_features import add_features
 from toolkit.learn.update import Update
 
 __all__ = [

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 
-from toolkit.memory import require_memory
+from toolkit.memory_limit import require_memory
 from toolkit.models import Agent
 
 # TorchRL announces each new storage on standard output, which is for results.

@@ -11,7 +11,7 @@ from toolkit.models.architecture import Architecture
 from toolkit.models.networks.front import Front
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.spaces import Spaces
-from toolkit.spaces.team import TeamSpaces
+from toolkit.spaces.joint import TeamSpaces
 
 
 def make_model(config: BaseConfig, spaces: Spaces) -> ActorCritic:

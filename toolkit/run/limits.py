@@ -6,9 +6,9 @@ import math
 from toolkit.config.base import BaseConfig, asked_ranks
 from toolkit.config.learning_groups import LayerSettings
 from toolkit.errors import InputError
-from toolkit.memory import require_memory
+from toolkit.memory_limit import require_memory
 from toolkit.spaces import Spaces, choice_counts
-from toolkit.spaces.team import STATE, TeamSpaces
+from toolkit.spaces.joint import STATE, TeamSpaces
 
 MOST_WEIGHTS = 1_000_000_000
 # A batch holds each observation twice, and is copied for the workers, the buffer and the epoch.

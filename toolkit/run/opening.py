@@ -8,7 +8,7 @@ from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice
 from toolkit.run.loading import require_fit, restore_transforms
 from toolkit.run.state import RunState
-from toolkit.spaces.team import TeamSpaces
+from toolkit.spaces.joint import TeamSpaces
 from toolkit.store.checkpoint import Checkpoint
 from toolkit.store.folder import RunFolder
 from toolkit.store.migrations import migrate_folder

@@ -10,7 +10,7 @@ from toolkit.collect.dataset_files import array_name
 from toolkit.envs.batch import Step
 from toolkit.errors import InputError
 from toolkit.files import replacing, user_path
-from toolkit.memory import require_memory
+from toolkit.memory_limit import require_memory
 from toolkit.spaces import MASK, Arrays, Spaces
 
 _ROWS_BETWEEN_CHECKS = 100

@@ -11,8 +11,8 @@ from toolkit.config.learning_groups import NetworkSettings
 from toolkit.config.older import upgraded
 from toolkit.config.toml import to_stored
 from toolkit.spaces import Leaf, Spaces
+from toolkit.spaces.joint import STATE, TeamSpaces
 from toolkit.spaces.layout import ACHIEVED, DESIRED, has_key
-from toolkit.spaces.team import STATE, TeamSpaces
 
 # Entries that format 1 gained over time, with the value that their absence stood for.
 _LATER_ENTRIES: dict[str, Any] = {

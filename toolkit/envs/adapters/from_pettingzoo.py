@@ -14,11 +14,11 @@ import numpy as np
 
 from toolkit.envs.adapters.conforming import as_numpy, takes
 from toolkit.envs.adapters.plain import space_like
-from toolkit.envs.figures import as_number, entries
+from toolkit.envs.info_numbers import as_number, entries
 from toolkit.errors import InputError, suggest
 from toolkit.spaces import MASK, Spaces
+from toolkit.spaces.joint import TeamSpaces
 from toolkit.spaces.layout import has_key
-from toolkit.spaces.team import TeamSpaces
 
 _MOST_AGENTS = 1_000
 

@@ -15,6 +15,7 @@ from toolkit.config import RunConfig
 from toolkit.config.fields import settings_of
 from toolkit.config.older import upgraded
 from toolkit.config.toml import from_stored, read_toml, simplified
+from toolkit.config.user_code import open_recipe
 from toolkit.errors import InputError
 from toolkit.files import user_path
 from toolkit.store.folder import RunFolder
@@ -144,9 +145,7 @@ def _run_folders(path: Path, warnings: list[str]) -> Iterator[RunFolder]:
 
 
 def _read(folder: RunFolder) -> StoredRun:
-    # A run from before a setting existed ran with its default.
-    defaults = from_stored(simplified({s.name: s.default for s in settings_of(RunConfig).values()}))
-    stored = upgraded(RunConfig, read_toml(folder.config))
+    stored = read_toml(folder.config)
     if not {"env", "seed"} <= stored.keys() or not isinstance(stored["seed"], int):
         raise InputError("its config.toml is not a run's.")
     rows = [
@@ -167,8 +166,20 @@ def _read(folder: RunFolder) -> StoredRun:
     figures = {
         name: value for name, value in figures.items() if name not in ("return", "return_std", "length")
     }
-    settings = defaults | stored | dict.fromkeys(_evolved(folder.path, stored["seed"]), "evolved")
+    settings = _with_defaults(recipe, stored) | dict.fromkeys(
+        _evolved(folder.path, stored["seed"]), "evolved"
+    )
     return StoredRun(folder.path, recipe, settings, status, rows, score, figures)
+
+
+def _with_defaults(recipe: str, stored: dict[str, Any]) -> dict[str, Any]:
+    """A run from before a setting existed ran with its recipe's default."""
+    own = RunConfig
+    with suppress(InputError):
+        own = open_recipe(recipe).Config if recipe.isidentifier() else own  # only a built-in one is imported
+    declared = settings_of(RunConfig) | settings_of(own)
+    defaults = from_stored(simplified({name: setting.default for name, setting in declared.items()}))
+    return defaults | upgraded(RunConfig, {}) | upgraded(own, stored)
 
 
 def _evolved(run: Path, seed: int) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from toolkit.config.base import BaseConfig, asked_ranks
-from toolkit.config.groups import CollectorSettings, WorkerSettings
+from toolkit.config.groups import WITHOUT_WORKERS, CollectorSettings, WorkerSettings
 from toolkit.errors import notice, printable
 from toolkit.experiments.sweeping.trial import Trial, launch_here
 from toolkit.parallel.processes import usable_cpus
@@ -55,7 +55,7 @@ def cores_needed(configs: Sequence[BaseConfig]) -> int:
 
 
 def leaves_workers_open(config: BaseConfig) -> bool:
-    has_workers = isinstance(config, CollectorSettings) and config.collector not in ("inline", "device")
+    has_workers = isinstance(config, CollectorSettings) and config.collector not in WITHOUT_WORKERS
     return has_workers and vars(config)["workers"] is None
 
 

@@ -23,7 +23,7 @@ from toolkit.learn.replay.priorities import Priorities
 from toolkit.learn.replay.sequences import Sequences, sequence_errors
 from toolkit.learn.replay.steps import PLAYED, REWARD, TERMINATED, Steps, after
 from toolkit.learn.replay.transitions import Transitions
-from toolkit.memory import require_memory
+from toolkit.memory_limit import require_memory
 from toolkit.models import TensorDictAgent
 from toolkit.parallel import Ranks
 from toolkit.parallel.seeds import Stream, derive_seed

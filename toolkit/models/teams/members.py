@@ -13,8 +13,8 @@ from toolkit.errors import InputError
 from toolkit.models.actor_critic import ActorCritic
 from toolkit.models.architecture import Architecture
 from toolkit.spaces import MASK, Arrays, Leaf, Spaces
+from toolkit.spaces.joint import STATE, TeamSpaces
 from toolkit.spaces.layout import has_key
-from toolkit.spaces.team import STATE, TeamSpaces
 
 OVERVIEW = "/".join(("observation", *STATE))
 

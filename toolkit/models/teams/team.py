@@ -18,7 +18,7 @@ from toolkit.models.distribution import chances, choose_tensors
 from toolkit.models.teams.members import OVERVIEW, Member, critics_leaves
 from toolkit.parallel import Ranks
 from toolkit.spaces import MASK, Arrays
-from toolkit.spaces.team import PRESENT, REWARDS, TERMINATED, TRUNCATED, TeamSpaces
+from toolkit.spaces.joint import PRESENT, REWARDS, TERMINATED, TRUNCATED, TeamSpaces
 
 _Tensors = Mapping[str, Tensor]
 

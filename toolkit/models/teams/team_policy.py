@@ -10,7 +10,7 @@ from toolkit.errors import InputError
 from toolkit.models.policy import Policy
 from toolkit.models.teams.team import Team
 from toolkit.spaces import MASK
-from toolkit.spaces.team import STATE
+from toolkit.spaces.joint import STATE
 
 _ByAgent = Mapping[Any, Any]
 

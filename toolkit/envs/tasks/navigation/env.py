@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 
 from toolkit.envs.tasks.navigation.drawing import draw_paths, draw_progress
-from toolkit.envs.tasks.navigation.on_device import NavigationOnDevice
+from toolkit.envs.tasks.navigation.in_tensors import NavigationOnDevice
 from toolkit.envs.tasks.navigation.rooms import default_scenes
 from toolkit.envs.tasks.navigation.scenes import (
     COLLISION_REWARD,

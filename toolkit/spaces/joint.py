@@ -36,11 +36,8 @@ class TeamSpaces(Spaces):
         team |= {"rewards": spaces.Box(-np.inf, np.inf, (len(agents),))}
         team |= {} if state is None else {"state": state}
         observed = [(name, own.observation_space) for name, own in self.agents.items()]
-        ignored = [
-            f"{name}/{key}"
-            for name, own in self.agents.items()
-            for key in [*own._ignore_keys, *[MASK] * own.mask_in_observation]
-        ]
+        ignored = [f"{name}/{key}" for name, own in self.agents.items() for key in own._ignore_keys]
+        ignored += [f"{name}/{MASK}" for name, own in self.agents.items() if own.mask_in_observation]
         super().__init__(
             spaces.Dict([*observed, (TEAM, spaces.Dict(team))]),
             spaces.Dict([(name, own.action_space) for name, own in self.agents.items()]),
