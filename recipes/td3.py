@@ -85,7 +85,8 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
             update.backward(trains_actor * loss_actor, sparing=agent.front)
             actor.step()
             targets.step()
-            q_value = agent.unscale_value(found["pred_value"])
+            weights = minibatch.get("priority_weight", torch.ones((), device=run.device))  # 0 on padding
+            q_value = agent.unscale_value(found["pred_value"] * weights / weights.mean())
             return {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, "q_value": q_value}
 
         update = Update(step, config, optimizers=[actor, critics], ranks=run.ranks)

@@ -60,3 +60,10 @@ def test_a_file_that_is_no_recipe_is_refused(cli):
     Path("empty.py").write_text("")
     assert "name a file with Config and train" in cli("train empty.py")[2]
     assert "There is no file absent.py" in cli("train absent.py")[2]
+
+
+@pytest.mark.usefixtures("mine")
+def test_mistakes_in_its_preset_file_are_named(cli):
+    Path("mine.toml").write_text("gamma = 0.5\n[quick]\nwidht = 3\n")
+    assert "mine.toml has no effect. Put it under a preset's [name]" in cli(f"train mine.py {SMALL}")[2]
+    assert "In the preset quick: There is no setting 'widht'" in cli("train mine.py --preset quick")[2]

@@ -252,3 +252,17 @@ def test_outside_tasks_run_from_their_presets(tmp_path, preset):
     )
     assert ppo.train(config).evaluation["length_mean"] <= 20
     assert rows(tmp_path)[0]["frames"] == 16 * config.envs
+
+
+def test_of_stacked_frames_the_newest_ones_mask_counts():
+    def alternating():
+        space = gymnasium.spaces.Dict(
+            action_mask=gymnasium.spaces.MultiBinary(2), count=Counter.observation_space
+        )
+        return gymnasium.wrappers.TransformObservation(
+            Counter(), lambda x: {"action_mask": np.int8([x[0] % 2, 1 - x[0] % 2]), "count": x.copy()}, space
+        )
+
+    batch = collect(small_config(env=alternating, frame_stack=2, envs=1, steps=3))[1][0].batch
+    assert batch["action"].flatten().tolist() == [1, 0, 1]
+    assert batch["observation/count"].flatten().tolist() == [0, 0, 0, 1, 1, 2]

@@ -58,3 +58,18 @@ def test_check_objects_to_a_wide_layer_until_the_frames_are_shrunk():
     assert "A layer has 59,905 inputs" in wide
     assert "--frame-size 84" in wide
     assert "A layer has" not in small
+
+
+def test_a_dot_on_a_grid_of_zeros_and_ones_survives():
+    def grid():
+        dot = np.zeros((64, 64), np.uint8)
+        dot[31, 31] = 1
+        return gymnasium.wrappers.TransformObservation(Halves(), lambda _: dot, Box(0, 1, (64, 64), np.uint8))
+
+    picture, _ = EnvSource(grid, frame_size=16).make().reset(seed=0)
+    assert picture.sum() == pytest.approx(255 / 16, abs=2)
+
+
+def test_frames_too_large_for_a_batch_are_pointed_to_the_flag():
+    with pytest.raises(toolkit.InputError, match="--frame-size"):
+        ppo.train(small_config(env=Halves, envs=1000, steps=10_000))

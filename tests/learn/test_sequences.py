@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import toolkit
-from tests.helpers import last_checkpoint, summary
+from tests.helpers import last_checkpoint, rows, summary
 from tests.learn.test_replay import Numbered, filled
 from tests.recipes.test_off_policy import named, train
-from tests.tiny_envs import Recall
+from tests.tiny_envs import Counter, Recall
 from toolkit.learn import add_features
 from toolkit.learn.replay.sequences import sequence_errors
 from toolkit.recipes import dqn, sac, td3
@@ -153,3 +153,15 @@ def test_its_policy_remembers_when_loaded_and_exported(tmp_path):
     policy.reset()
     assert policy.act([1, 0, 0]) == first != second
     assert "state" in str(toolkit.export(result.path, tmp_path / "policy.onnx"))
+
+
+def test_td3s_logged_value_leaves_out_padding(tmp_path):
+    """With no discount every step is worth 1, and three of four in a sequence are padding."""
+    settings = {
+        "env_kwargs": {"length": 1, "actions": Box(-1, 1, (1,))},
+        "gamma": 0,
+        "frames": 640,
+        "lr": 0.01,
+    }
+    train(td3, tmp_path, env=Counter, core="gru", sequence=4, core_size=4, **settings)
+    assert rows(tmp_path)[-1]["q_value"] == pytest.approx(1, abs=0.02)

@@ -75,8 +75,21 @@ def test_training_on_raw_observations_is_refused(tmp_path):
         critic(batch["next"])
         return critic(batch).detach()
 
-    with pytest.raises(toolkit.InputError, match="reach a loss only through"):
-        train(Config(env=Match, frames=128, out=tmp_path), raw)
+    with pytest.raises(toolkit.InputError, match="observations reach a loss only through"):
+        train(Config(env=Match, frames=128, out=tmp_path / "a"), raw)
+    with pytest.raises(toolkit.InputError, match="rewards reach a loss only through"):
+        train(Config(env=Match, frames=128, out=tmp_path / "b"), lambda a, b, c: raw(a, a.normalized(b), c))
+
+
+def test_a_batch_is_standardised_only_once(tmp_path):
+    def twice(agent, batch, critic):
+        return add_values(agent, agent.normalized(batch), critic)
+
+    for prepare in (twice, add_values):
+        train(
+            Config(env=Match, env_kwargs={"offset": 5}, frames=128, out=tmp_path / prepare.__name__), prepare
+        )
+    torch.testing.assert_close(*(last_checkpoint(run)["model_state_dict"] for run in tmp_path.iterdir()))
 
 
 def test_a_users_setting_that_shares_a_name_with_ours_stays_theirs(tmp_path):
@@ -87,7 +100,7 @@ def test_a_users_setting_that_shares_a_name_with_ours_stays_theirs(tmp_path):
 
     with Run(Own(env=Match, out=tmp_path)) as run:
         agent = run.make_agent(make_policy)
-    assert not agent.normalizer.changes_batches
+    assert not agent.normalizer.changes_rewards
     assert not agent.front.has_layers
 
 

@@ -16,7 +16,7 @@ from toolkit.config.groups import (
 )
 from toolkit.config.learning_groups import NetworkSettings
 from toolkit.config.older import is_from_a_run, lends_network, upgraded
-from toolkit.config.presets import pick_preset
+from toolkit.config.presets import loose_entries, pick_preset
 from toolkit.config.toml import from_stored, is_placeholder, layered, read_toml, simplified, to_stored
 from toolkit.config.user_code import script_of
 from toolkit.errors import InputError
@@ -60,7 +60,11 @@ class _Resolving(type):
             env = given.get("env", defaults["env"].default)
             name = given.get("preset", defaults["preset"].default)
             given["preset"], preset = pick_preset(*_preset_sources(cls), name, env)
-            beneath = check_all(cls, preset | _cloned_network(cls, given.get("init_from")))
+            try:
+                preset = check_all(cls, preset)
+            except InputError as error:
+                raise InputError(f"In the preset {given['preset']}: {error}") from None
+            beneath = preset | check_all(cls, _cloned_network(cls, given.get("init_from")))
         return super().__call__(**layered(beneath, given))
 
 
@@ -162,6 +166,10 @@ def without_effect(config: BaseConfig, run: Any, stored: Mapping[str, Any] | Non
         is_given = simplified(getattr(config, name)) != simplified(beneath.get(name, declared.default))
         if is_given and declared.ignored and (reason := declared.ignored(config, run)):
             yield f"{flag(name)} has no effect, because {reason}."
+    for name, value in loose_entries(config._script).items():
+        if name in settings_of(type(config)) and not stored and simplified(getattr(config, name)) != value:
+            file = Path(config._script or "").with_suffix(".toml")
+            yield f"{name} in {file} has no effect. Put it under a preset's [name], or use --config."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

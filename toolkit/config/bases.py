@@ -95,6 +95,11 @@ class QLearningConfig(OffPolicyConfig, LayerSettings, OptimizerSettings, Navigat
 
     hidden: tuple[int, ...] = (256, 256)
     activation: tuple[Activation, ...] = ("relu",)
+    normalize: bool = setting(
+        False,
+        "Standardise vector observations, as the run goes.",
+        ignored=lambda config, run: config.encoder and not config.critic_keys and "--encoder is your own",
+    )
     normalize_rewards: bool = setting(
         False, "Scale rewards by the spread of returns.", ignored=lambda config, run: False
     )

@@ -40,11 +40,19 @@ def pick_preset(recipe: str, script: str | None, name: str, env: Any) -> tuple[s
     return name, presets[name]
 
 
-def _entries(recipe: str, script: str | None) -> Table:
-    own: Table = {}
+def loose_entries(script: str | None) -> Table:
+    """What a user's file has outside any table."""
+    return {name: entry for name, entry in _file_beside(script).items() if not isinstance(entry, dict)}
+
+
+def _file_beside(script: str | None) -> Table:
     if script and (file := Path(script).with_suffix(".toml")).is_file():
-        own = read_toml(file)
-    built_in = built_in_file(recipe)
+        return read_toml(file)
+    return {}
+
+
+def _entries(recipe: str, script: str | None) -> Table:
+    own, built_in = _file_beside(script), built_in_file(recipe)
     entries = own | {name: entry for name, entry in built_in.items() if name not in own}
     entries["by_name_only"] = [*own.get("by_name_only", ()), *built_in.get("by_name_only", ())]
     return entries

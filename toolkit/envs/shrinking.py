@@ -12,7 +12,10 @@ from toolkit.spaces.layout import has_channels_last, is_image
 
 
 class ShrinkImages(gymnasium.ObservationWrapper):
-    """Cuts each side of every image down to `size`, by averaging. A shorter side stays as it is."""
+    """Cuts each side of every image down to `size`, by averaging. A shorter side stays as it is.
+
+    Values are first spread from their bounds over 0 to 255, or rounding would erase a dot on a 0/1 grid.
+    """
 
     def __init__(self, env: gymnasium.Env, size: int) -> None:
         super().__init__(env)
@@ -28,7 +31,7 @@ class ShrinkImages(gymnasium.ObservationWrapper):
         if isinstance(space, Tuple):
             return Tuple(self._shrunk_space(part) for part in space)
         if is_image(space):
-            return Box(self._shrunk(space.low), self._shrunk(space.high), dtype=np.uint8)
+            return Box(0, 255, self._shrunk(space.low).shape, np.uint8)
         return space
 
     def _shrunk_value(self, value: Any, space: Any) -> Any:
@@ -39,7 +42,7 @@ class ShrinkImages(gymnasium.ObservationWrapper):
             return tuple(self._shrunk_value(*pair) for pair in zip(value, space, strict=True))
         # Anything else than the space promises is left for the check of observations to name.
         if is_image(space) and np.shape(value) == space.shape and np.asarray(value).dtype.kind in "iu":
-            return self._shrunk(np.asarray(value, np.uint8))
+            return self._shrunk(_over_full_range(np.asarray(value, np.uint8), space))
         return value
 
     def _shrunk(self, image: np.ndarray) -> np.ndarray:
@@ -54,3 +57,10 @@ class ShrinkImages(gymnasium.ObservationWrapper):
         )
         small = small.reshape(*channels, *sides)
         return (small.movedim(-3, -1) if channels_last else small).numpy()
+
+
+def _over_full_range(image: np.ndarray, space: Box) -> np.ndarray:
+    if not space.low.any() and space.high.min() == 255:
+        return image
+    share = (image.astype(np.float32) - space.low) / np.maximum(space.high - space.low, 1)
+    return np.rint(255 * share.clip(0, 1)).astype(np.uint8)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
+from gymnasium.spaces import Dict
+from torch.utils._pytree import tree_map
 
 from toolkit.config.groups import ATARI_FRAME_SIZE
 from toolkit.config.literals import parse_literal, split_values
@@ -15,6 +17,7 @@ from toolkit.config.user_code import import_callable
 from toolkit.envs.adapters.atari import preprocessed
 from toolkit.envs.shrinking import ShrinkImages
 from toolkit.errors import InputError, missing_extra, suggest
+from toolkit.spaces import MASK
 
 Wrapper = Callable[[gymnasium.Env], gymnasium.Env]
 
@@ -39,7 +42,16 @@ def resolve_wrappers(
 def _stacked(size: int, env: gymnasium.Env) -> gymnasium.Env:
     # Copied first: from an env that reuses its array, the stack would hold the last frame `size` times.
     copied: gymnasium.Env = gymnasium.wrappers.TransformObservation(env, copy.deepcopy, None)
-    return gymnasium.wrappers.FrameStackObservation(copied, size)
+    stacked: Any = gymnasium.wrappers.FrameStackObservation(copied, size)
+    single = env.observation_space
+    if not (isinstance(single, Dict) and MASK in single.spaces):
+        return stacked
+    space = Dict(list({**stacked.observation_space.spaces, MASK: single[MASK]}.items()))
+    return gymnasium.wrappers.TransformObservation(stacked, _with_newest_mask, space)
+
+
+def _with_newest_mask(stacks: Any) -> dict[str, Any]:
+    return {**stacks, MASK: tree_map(lambda masks: masks[-1], stacks[MASK])}
 
 
 def _parse(entry: str) -> Wrapper:

@@ -48,7 +48,9 @@ def extra_output(agent: Decider, name: str, inputs: Mapping[str, Tensor]) -> Ten
     """The `value` of each row, or its `probabilities`."""
     if name == "value":
         if (value := agent.value(inputs)) is None:
-            raise InputError("This policy was trained with no critic of its own, so it has no value.")
+            raise InputError(
+                "This policy holds no critic, so it has no value. Those of sac and td3 only train it."
+            )
         return value.squeeze(-1) if value.ndim == 3 else value.flatten()  # a team has one for each agent
     if not agent.spaces.choices:
         raise InputError("This policy's actions are continuous, so they have no probabilities.")

@@ -44,8 +44,8 @@ class Normalizer(nn.Module):
         self.changes_rewards = bool(self.return_moments or self.reward_clip or self._reward_scale != 1)
 
     @property
-    def changes_batches(self) -> bool:
-        return bool(self._names) or self.changes_rewards
+    def changes_observations(self) -> bool:
+        return bool(self._names)
 
     @property
     def statistics_count(self) -> int:

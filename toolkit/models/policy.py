@@ -88,7 +88,8 @@ class Policy:
         """The critic's estimate of the discounted return, in the env's own reward units.
 
         It does not move a recurrent policy's state, so call it before `act` on the same observation. A
-        `dqn` policy values its best legal action, so it needs the `mask` that `act` does.
+        `dqn` policy values its best legal action, so it needs the `mask` that `act` does. Policies of `sac`,
+        `td3`, `reinforce` and `bc` hold no critic, and refuse.
         """
         inputs = self._inputs(observation, mask, self._agent.spaces.leaves, needs_mask=False)
         return self._output("value", inputs).item()

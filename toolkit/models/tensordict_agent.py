@@ -25,6 +25,7 @@ from toolkit.spaces import FEATURES, MASK, Spaces
 from toolkit.spaces.layout import ACHIEVED, DESIRED
 from toolkit.store.storable import storable
 
+IS_NORMALIZED = "is_normalized"
 _TRIAL_ROWS = 2
 
 
@@ -44,7 +45,7 @@ class TensorDictAgent(Agent):
         self.front = Front(spaces, RAW) if front is None else front
         """The encoder or core that the networks share. It has no parameters if the flags ask for neither."""
         self.normalizer = _make_normalizer(spaces, self.front.architecture)
-        self.has_normalized = False  # a batch for a loss
+        self.has_normalized = self.has_scaled_rewards = False  # for a loss
         arguments = storable(arguments, "The policy's arguments")
         self._built = {"network": name_of(make_policy), "arguments": arguments}
         self.policy = make_policy(self.front.actor_spaces, **arguments)
@@ -113,14 +114,24 @@ class TensorDictAgent(Agent):
         return [*super().tensors(), *(value for value in bounds if isinstance(value, Tensor))]
 
     def normalized(self, batch: TensorDict) -> TensorDict:
-        """A copy of `batch` for a loss, with the observations standardised as the policy sees them."""
+        """A copy of `batch` for a loss, with the observations standardised as the policy sees them.
+
+        It is marked `is_normalized`, so that a second call changes nothing.
+        """
         self.has_normalized = True
         batch = batch.copy()
+        if IS_NORMALIZED in batch:
+            return batch
+        batch[IS_NORMALIZED] = torch.ones_like(batch["next", "done"])
         for side in (batch, batch["next"]):
             for flat, key in self._keys.items():
                 if (moments := self.normalizer.of(flat)) is not None:
                     side.set(key, moments(side.get(key)))
         return batch
+
+    def scale_rewards(self, rewards: Tensor) -> Tensor:
+        self.has_scaled_rewards = True
+        return super().scale_rewards(rewards)
 
     def by_leaf(self, batch: Mapping[Any, Tensor]) -> dict[str, Tensor]:
         """A batch's observations, under the keys that the normaliser and the front read."""

@@ -30,7 +30,7 @@ def require_room(config: BaseConfig, spaces: Spaces, steps_as_one: bool = False)
     needs = {
         f"Batches of {frames:,} frames": (
             _COPIES_OF_A_BATCH * frames * spaces.frame_bytes,
-            "--envs or --steps",
+            "--envs, --steps or --frame-size" if spaces.has_images else "--envs or --steps",
         ),
         f"Minibatches of {minibatch:,} frames": (
             minibatch * (spaces.frame_bytes + 16 * _widths(config)),

@@ -22,18 +22,25 @@ def with_companions(parts: dict[str, Any]) -> dict[str, Any]:
 
 
 class NormalizerCheck:
-    """A policy that acts on standardised observations must not be trained on raw ones."""
+    """What the flags ask of an agent's normaliser must reach its loss too."""
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
         self._agent = parts["model"]
-        self._applies = isinstance(self._agent, TensorDictAgent) and self._agent.normalizer.changes_batches
         self._updates = [part for part in parts.values() if isinstance(part, Update)]
 
     def after_batch(self) -> None:
-        if self._applies and not self._agent.has_normalized and any(own.has_stepped for own in self._updates):
+        agent = self._agent
+        if not isinstance(agent, TensorDictAgent) or not any(own.has_stepped for own in self._updates):
+            return
+        if agent.normalizer.changes_observations and not agent.has_normalized:
             raise InputError(
-                "The normalisers reach a loss only through a Replay, add_values or agent.normalized, and the "
-                "update got its batch from none of them. Use one, or --no-normalize."
+                "Standardised observations reach a loss only through a Replay, add_values or "
+                "agent.normalized, and the update used none of them. Use one, or --no-normalize."
+            )
+        if agent.normalizer.changes_rewards and not agent.has_scaled_rewards:
+            raise InputError(
+                "Scaled rewards reach a loss only through a Replay, add_values or agent.scale_rewards. Use "
+                "one, or --no-normalize-rewards with no --reward-clip or --reward-scale."
             )
 
 

@@ -25,6 +25,7 @@ from toolkit.learn.replay.steps import PLAYED, REWARD, TERMINATED, Steps, after
 from toolkit.learn.replay.transitions import Transitions
 from toolkit.memory_limit import require_memory
 from toolkit.models import TensorDictAgent
+from toolkit.models.tensordict_agent import IS_NORMALIZED
 from toolkit.parallel import Ranks
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.spaces.layout import ACHIEVED, DESIRED
@@ -83,6 +84,8 @@ class Replay:
     def extend(self, batch: TensorDict) -> None:
         """Add a collector's batch, of shape (envs, steps), with any entries that were added to it."""
         entries = dict(batch.items(True, True))
+        if IS_NORMALIZED in entries:
+            raise InputError("A Replay normalises its samples itself. Give it the batch as it was collected.")
         needed = {key: entries[key] for key in self._steps.needed(entries)}
         if PLAYED in entries:
             needed[PLAYED] = entries[PLAYED]
@@ -204,8 +207,9 @@ class Replay:
         normalizer = self._agent.normalizer
         if normalizer.changes_rewards:
             tensors[REWARD] = normalizer.scale_value(tensors[REWARD])
+            self._agent.has_scaled_rewards = True
         samples = TensorDict(tensors, [count])
-        return self._agent.normalized(samples) if normalizer.changes_batches else samples
+        return self._agent.normalized(samples) if normalizer.changes_observations else samples
 
     def _append(self, rows: Columns) -> None:
         if new := [
