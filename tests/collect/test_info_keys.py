@@ -35,7 +35,6 @@ def vector(mode, num_envs):
         *({"collector": name, "workers": 1} for name in ("inline", "async", "server", "torchrl")),
         *({"env": functools.partial(vector, mode)} for mode in gymnasium.vector.AutoresetMode),
     ],
-    ids=str,
 )
 def test_each_step_has_its_own_number_and_zero_where_info_had_none(settings, capfd):
     config = small_config(**{"env": Costly, "envs": 2, "info_keys": ["cost", "fees.late"]} | settings)

@@ -108,7 +108,6 @@ def pushed_recall():
         ),
         pytest.param(dqn, {"env": Recall, "core": "gru", "ranks": 2, "frames": 1600}, marks=pytest.mark.slow),
     ],
-    ids=named,
 )
 def test_it_learns_to_repeat_what_it_saw_a_step_ago(tmp_path, recipe, settings):
     options = {
