@@ -113,7 +113,8 @@ def test_a_run_from_before_a_scaling_rule_keeps_its_own(cli, tmp_path, env, name
     old = shutil.copytree(tmp_path / "kept", tmp_path / "old")
     checkpoint = last_checkpoint(old)
     del checkpoint["config"][name], checkpoint["model"]["architecture"][name]
-    checkpoint["format_version"] = 1
+    checkpoint["format_version"], metrics = 1, checkpoint["tracked"]["metrics"]
+    metrics["latest"] = [episode["return"] for episode in metrics["latest"]]
     torch.save(checkpoint, max((old / "checkpoints").iterdir()))
     (old / "config.toml").write_text((old / "config.toml").read_text().replace(f"{name} = false\n", ""))
     assert getattr(ppo.Config.from_file(old / "config.toml"), name) is False

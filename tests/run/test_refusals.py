@@ -105,7 +105,7 @@ def test_a_central_critic_of_many_agents_is_refused_by_its_size(tmp_path, monkey
         possible_agents = tuple(f"runner_{index}" for index in range(500))
 
     monkeypatch.setattr("toolkit.memory_limit.usable_memory", lambda: 2**30)
-    with pytest.raises(InputError, match=r"500 agents need.*--critic local"):
+    with pytest.raises(InputError, match=r"500 agents would need.*--critic local"):
         mappo.train(mappo.Config(**TEAM | {"steps": 128}, env=Crowd, out=tmp_path))
 
 
