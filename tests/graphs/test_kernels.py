@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from toolkit.graphs.native import NoKernels, Program, library, lowering, program
+from toolkit.graphs.native import NoKernels, Program, library, lowering
 from toolkit.graphs.tracing import trace
 
 
@@ -106,9 +106,7 @@ def assert_like_torch(function, make_inputs, **tolerance):
             scale = float(wanted.double().nan_to_num(0, 0, 0).abs().max()) if wanted.numel() else 0
             close = {"atol": 2e-5 * (1 + scale), "rtol": 0} if wanted.is_floating_point() else {}
             torch.testing.assert_close(got, wanted, equal_nan=True, **close | tolerance)
-    rehearsal = program._Rehearsal(traced.graph, lowering.Lowering())
-    rehearsal.play(copies(example))
-    return {str(step.operation) for step in rehearsal.steps if isinstance(step, program._Call)}
+    return {step for step in compiled.outline if step.startswith("aten.")}
 
 
 def random_pair(shape):
@@ -183,7 +181,7 @@ def test_curves_are_right_to_a_few_last_bits_and_keep_nan_and_infinity():
 
 
 def test_large_operations_are_left_to_torch(monkeypatch):
-    monkeypatch.setattr(lowering, "_MOST_ON_ONE_THREAD", 100)
+    monkeypatch.setattr(lowering, "_MOST_MULTIPLICATIONS", 100)
     make_inputs = functools.partial(random_pair, (8, 16))
     assert assert_like_torch(NATIVE["linear"], make_inputs) == {"aten.addmm.default", "aten.mm.default"}
 

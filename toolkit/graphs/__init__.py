@@ -3,6 +3,7 @@
 from toolkit.graphs.compiled import Compiled, compiled, undisturbed
 from toolkit.graphs.mode import Mode, has_bfloat16
 from toolkit.graphs.naming import name_tensors
+from toolkit.graphs.pace import kernel_threads
 from toolkit.graphs.reach import Opaque
 from toolkit.graphs.refusal import NotTraced
 from toolkit.graphs.unchecked import unchecked_distributions, unchecked_entropy
@@ -16,6 +17,7 @@ __all__ = [
     "around_compiling",
     "compiled",
     "has_bfloat16",
+    "kernel_threads",
     "name_tensors",
     "unchecked_distributions",
     "unchecked_entropy",

@@ -1,47 +1,93 @@
-"""The rows of the kernels' table, and how tensors are laid out in them."""
+"""What the kernels are told to do: an operation, the places that it visits, and where its operands lie."""
 
-import re
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from toolkit.graphs.native.library import SOURCE
+from toolkit.graphs.native.library import constant
+from toolkit.graphs.recording import memory_of
 
-_OPERATIONS, _TYPES = (
-    {name.lower(): code for code, name in enumerate(re.findall(r"\w+", names))}
-    for kind in ("Operation", "Type")
-    for names in re.findall(rf"enum {kind} {{(.*?)}}", SOURCE.read_text(), re.DOTALL)
-)
-DTYPES = {getattr(torch, name): code for name, code in _TYPES.items()}
-_DIMENSIONS = _OPERANDS = 4
+DIMENSIONS = constant("DIMENSIONS")
 LONG_ROW = 16
+PRODUCTS = ("matmul", "matmul_of_pairs", "dots")
+INDEXED = ("gather", "scatter", "scatter_add")
+BY_ROWS = ("standardize", "standardize_slope")
 
 
 class Unsupported(Exception):
     """The kernels cannot do this operation, so torch does."""
 
 
+class Operand(NamedTuple):
+    """The offset and strides count elements."""
+
+    memory: int
+    offset: int
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    storage: Any  # held, so that no other gets the same `memory`
+
+    @classmethod
+    def of(cls, tensor: Tensor, strides: Sequence[int]) -> "Operand":
+        offset = int(tensor.storage_offset())
+        return cls(memory_of(tensor), offset, tuple(strides), tensor.dtype, tensor.untyped_storage())
+
+    @property
+    def capacity(self) -> int:
+        """The elements in all of its memory."""
+        return self.storage.nbytes() // self.dtype.itemsize
+
+    def moved(self, to: "Operand") -> "Operand":
+        """The same view, if its memory began at `to`."""
+        return self._replace(memory=to.memory, offset=to.offset + self.offset, storage=to.storage)
+
+
 class Instruction(NamedTuple):
-    """`tensors` are the output and then the inputs. Each has its `strides`, one for each of `sizes`."""
+    """`operands` are the output and then the inputs. Each has a stride for each of `sizes`."""
 
     operation: str
     dtype: torch.dtype
-    sizes: Sequence[int]
-    tensors: Sequence[Tensor]
-    strides: Sequence[Sequence[int]]
-    limit: int = 0
+    sizes: tuple[int, ...]
+    operands: tuple[Operand, ...]
+    limit: int = 0  # of an index
     step: int = 0
+    finish: str = "copy"  # what a product does to its results
 
-    def row(self, places: Sequence[tuple[int, int]]) -> list[int]:
-        """`places` are each tensor's slot, and its offset there in bytes."""
-        padding = _DIMENSIONS - len(self.sizes)
-        row = [_OPERATIONS[self.operation], DTYPES[self.dtype], len(self.tensors), self.limit, self.step]
-        row += [1] * padding + list(self.sizes)
-        for tensor, strides, place in zip(self.tensors, self.strides, places, strict=True):
-            row += [*place, DTYPES[tensor.dtype], *[0] * padding, *(s * tensor.itemsize for s in strides)]
-        return row + [0] * (3 + _DIMENSIONS) * (_OPERANDS - len(self.tensors))
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return math.prod(self.sizes)
+
+    @property
+    def reads(self) -> list[int]:
+        return [operand.memory for operand in self.operands[1:]]
+
+    @property
+    def writes(self) -> list[int]:
+        if self.operation == "standardize":  # it also gives the mean and the scale
+            return [self.operands[index].memory for index in (0, 2, 3)]
+        return [self.operands[0].memory]
+
+    @property
+    def is_elementwise(self) -> bool:
+        is_reduction = 0 in self.operands[0].strides
+        return not is_reduction and self.operation not in (*PRODUCTS, *INDEXED, *BY_ROWS)
+
+
+class Call(NamedTuple):
+    """An operation that is left to torch, with the tensors of the rehearsal."""
+
+    operation: Any
+    arguments: Any
+    options: Any
+    reads: list[int]
+    writes: list[int]
+    made: dict[int, Tensor]  # by their place among its results
+
+
+Step = Instruction | Call
 
 
 def looped(operation: str, dtype: torch.dtype, shape: Sequence[int], *tensors: Tensor) -> Instruction:
@@ -54,12 +100,12 @@ def looped(operation: str, dtype: torch.dtype, shape: Sequence[int], *tensors: T
         if merged and merged[-1][1] == [size * step for step in steps]:
             size *= merged.pop()[0]
         merged.append((size, steps))
-    if len(merged) > _DIMENSIONS:
+    if len(merged) > DIMENSIONS:
         raise Unsupported
     if merged and merged[-1][0] < LONG_ROW:
         merged.sort(key=lambda axis: axis[0])
-    by_tensor = [[steps[index] for _, steps in merged] for index in range(len(tensors))]
-    return Instruction(operation, dtype, [size for size, _ in merged], tensors, by_tensor)
+    operands = [Operand.of(tensor, [steps[i] for _, steps in merged]) for i, tensor in enumerate(tensors)]
+    return Instruction(operation, dtype, tuple(size for size, _ in merged), tuple(operands))
 
 
 def by_rows(operation: str, *tensors: Tensor) -> Instruction:
@@ -67,22 +113,18 @@ def by_rows(operation: str, *tensors: Tensor) -> Instruction:
     width = tensors[0].shape[-1]
     if width % LONG_ROW or not all(t.is_contiguous() and t.dtype == torch.float32 for t in tensors):
         raise Unsupported
-    sizes = [tensors[0].numel() // width, width]
-    return Instruction(operation, torch.float32, sizes, tensors, [[t.shape[-1], 1] for t in tensors])
+    operands = tuple(Operand.of(tensor, [tensor.shape[-1], 1]) for tensor in tensors)
+    return Instruction(operation, torch.float32, (tensors[0].numel() // width, width), operands)
 
 
-def product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor, operation: str = "matmul") -> Instruction:
-    """`out = left @ right + bias`, with or without a leading axis."""
-    tensors = [t if t.ndim == 3 else t[None] for t in (out, left, right, bias.expand_as(out))]
-    tensors = min(tensors, [tensors[index].mT for index in (0, 2, 1, 3)], key=_product_cost)
-    strides = [[*tensor.stride(), 0] for tensor in tensors]
-    return Instruction(operation, torch.float32, [*tensors[0].shape, left.shape[-1]], tensors, strides)
-
-
-def _product_cost(tensors: Sequence[Tensor]) -> float:
-    """About how many cycles. Vectors lie along the columns, and what is not dense there is moved singly."""
-    out, _, right, bias = tensors
-    (_, rows, columns), depth = out.shape, right.shape[1]
-    singly = 2 * rows * (out.stride(2) != 1 or columns < LONG_ROW) + depth * (right.stride(2) != 1)
-    singly += rows * (bias.stride(1) != 0 and bias.stride(2) != 1)
-    return rows * depth * max(1, columns / 32) + 2 * singly * columns
+def product(operation: str, out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Instruction:
+    """`out = left @ right + bias`, with or without a leading axis. It visits batch, row, column and depth."""
+    tensors = [out[..., None], left[..., None, :], right.mT[..., None, :, :]]
+    if bias is not None:
+        tensors.append(bias.expand_as(out)[..., None])
+    sizes = (*(1, *out.shape)[-3:], left.shape[-1])
+    operands = []
+    for tensor in tensors:
+        strides = zip(sizes, tensor.expand(sizes).stride(), strict=True)
+        operands.append(Operand.of(tensor, [stride if size > 1 else 0 for size, stride in strides]))
+    return Instruction(operation, torch.float32, sizes, tuple(operands))

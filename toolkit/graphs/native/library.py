@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -17,10 +18,10 @@ from toolkit.errors import InputError
 from toolkit.files import cache_folder, draft_of, keep_newest
 from toolkit.graphs.mode import processor
 
-SOURCE = Path(__file__).with_name("kernels.cpp")
+_SOURCES = Path(__file__).with_name("kernels")
 _TUNING = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 _FLAGS = ["-std=c++17", "-O2", _TUNING, "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing"]
-_FLAGS += ["-fopenmp-simd", "-shared", "-fPIC"]
+_FLAGS += ["-fopenmp-simd", "-pthread", "-shared", "-fPIC"]
 _USUAL_COMPILERS = ("g++", "c++", "clang++")
 _LIBRARIES_KEPT = 20
 
@@ -29,7 +30,18 @@ class NoKernels(Exception):
     """Says, in a few words, why they cannot be had."""
 
 
-def load_kernels() -> Callable[[int, int, ctypes.Array], bool]:
+def enumeration(name: str) -> dict[str, int]:
+    """The codes of an enum in `table.h`, by their names in lower case."""
+    [names] = re.findall(rf"enum {name} {{(.*?)}}", (_SOURCES / "table.h").read_text(), re.DOTALL)
+    return {own.lower(): code for code, own in enumerate(re.findall(r"\w+", names))}
+
+
+def constant(name: str) -> int:
+    [value] = re.findall(rf"constexpr int {name} = (\d+);", (_SOURCES / "table.h").read_text())
+    return int(value)
+
+
+def load_kernels() -> Callable[[bytes, int, ctypes.Array, int], bool]:
     asked = os.environ.get("CXX", "").strip()
     try:
         library = cache_folder("kernels") / f"{_fingerprint(asked or _USUAL_COMPILERS[0])}.so"
@@ -45,7 +57,8 @@ def load_kernels() -> Callable[[int, int, ctypes.Array], bool]:
         raise NoKernels(
             f"its library cannot be loaded ({error}). Set XDG_CACHE_HOME to a folder not mounted noexec"
         ) from error
-    run.argtypes, run.restype = [ctypes.c_void_p, ctypes.c_longlong, ctypes.c_void_p], ctypes.c_bool
+    run.argtypes = [ctypes.c_char_p, ctypes.c_longlong, ctypes.c_void_p, ctypes.c_int]
+    run.restype = ctypes.c_bool
     return run
 
 
@@ -66,7 +79,8 @@ def _build(library: Path, compiler: list[str]) -> None:
         if _is_whole(library):
             return
         with draft_of(library) as draft:
-            done = subprocess.run([*compiler, *_FLAGS, SOURCE, "-o", draft], capture_output=True, text=True)
+            command = [*compiler, *_FLAGS, _SOURCES / "run.cpp", "-o", draft]
+            done = subprocess.run(command, capture_output=True, text=True)
             if done.returncode:
                 errors = [line for line in done.stderr.splitlines() if "error" in line]
                 cause = errors[0] if errors else done.returncode
@@ -87,5 +101,6 @@ def _digest(file: Path) -> bytes:
 
 def _fingerprint(compiler: str) -> str:
     """Nodes with other processors may share one home folder. An image may have dropped its compiler."""
-    described = (SOURCE.read_text(), _FLAGS, compiler, platform.libc_ver(), processor())
+    sources = [file.read_text() for file in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp")])]
+    described = (sources, _FLAGS, compiler, platform.libc_ver(), processor())
     return hashlib.sha256(repr(described).encode()).hexdigest()[:32]

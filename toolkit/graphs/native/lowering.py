@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from toolkit.graphs.native.instructions import (
-    DTYPES,
     LONG_ROW,
     Instruction,
     Unsupported,
@@ -17,15 +16,18 @@ from toolkit.graphs.native.instructions import (
     looped,
     product,
 )
+from toolkit.graphs.native.table import DTYPES
 from toolkit.graphs.recording import tensors_in
 
-# Past these sizes a call to torch costs nothing beside the work, and torch can use several threads.
-_MOST_ELEMENTS, _MOST_MULTIPLICATIONS, _MOST_ON_ONE_THREAD = 2**19, 2**23, 2**27
+# Past these sizes a call to torch costs nothing beside the work, and its kernels suit more layouts.
+_MOST_ELEMENTS, _MOST_MULTIPLICATIONS = 2**22, 2**31
+_MOST_BYTES = 2**31 - 1  # of a memory, because the table's strides have 32 bits
+_ROWS_WORTH_TRANSPOSING = 32
 _LEAST_SIDE_TO_HALVE = 96  # of a product; below it, rounding the inputs takes as long as it saves
 _SAME = {name: name for name in ("mul", "div", "abs", "sqrt", "exp", "expm1", "tanh", "sigmoid")}
 _SAME |= {name: name for name in ("log", "log1p", "where", "lerp")}
 _SAME |= {"maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min"}
-_SAME |= {"tanh_backward": "tanh_slope", "threshold_backward": "if_above"}
+_SAME |= {"tanh_backward": "tanh_slope"}
 _ON_INTEGERS = {"copy", "add", "sub", "mul", "max", "min", "abs", "where", "eq", "ne", "lt", "le"}
 _FLIPPED = {"gt": "lt", "ge": "le"}
 _CONSTANTS = {"zeros", "ones", "full", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones"}
@@ -54,7 +56,7 @@ class Lowering:
         self._bfloat16 = bfloat16
         self.scratch: list[Tensor] = []  # all that was needed on the way
         self._instructions: list[Instruction] = []
-        self._dense: dict[tuple[Any, ...], Tensor] = {}
+        self._dense: dict[tuple[Any, ...], Tensor | None] = {}
 
     def __call__(self, operation: Any, arguments: dict[str, Any], result: Any) -> list[Instruction]:
         """What fills `result`. `arguments` are in the schema's order."""
@@ -65,6 +67,8 @@ class Lowering:
             raise Unsupported
         for tensor in tensors_in([arguments, result]):
             if not tensor.is_cpu or tensor.dtype not in DTYPES or tensor.numel() > _MOST_ELEMENTS:
+                raise Unsupported
+            if tensor.untyped_storage().nbytes() > _MOST_BYTES:
                 raise Unsupported
         if result is None and name in _FOR_EACH:
             for index, out in enumerate(arguments["self"]):
@@ -104,6 +108,8 @@ class Lowering:
         dtype = _arithmetic(dtype or out.dtype)
         if not (dtype.is_floating_point or operation in _ON_INTEGERS):
             raise Unsupported
+        if operation in ("mul", "div") and not isinstance(values[1], Tensor) and values[1] == 1:
+            operation, values = "copy", values[:1]
         tensors = [value if isinstance(value, Tensor) else _number(value, dtype) for value in values]
         self._instructions.append(looped(operation, dtype, out.shape, out, *tensors))
         return out
@@ -123,6 +129,8 @@ class Lowering:
         out = self._scratch(kept, source.dtype) if out is None else out.view(kept)
         if not source.numel():
             raise Unsupported
+        if out.numel() == source.numel():
+            return self._map(out, "copy", source, dtype=source.dtype)
         self._map(
             out, "copy", 0 if operation == "add" else source[tuple(map(slice, kept))], dtype=source.dtype
         )
@@ -168,18 +176,23 @@ class Lowering:
     def _product(self, out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> None:
         depth, operation = left.shape[-1], "matmul"
         halves = self._bfloat16 and min(*out.shape[-2:], depth) >= _LEAST_SIDE_TO_HALVE and depth % 2 == 0
-        most = _MOST_ON_ONE_THREAD if halves or torch.get_num_threads() == 1 else _MOST_MULTIPLICATIONS
-        if out.dtype != torch.float32 or not 0 < out.numel() * depth <= most:
+        if out.dtype != torch.float32 or not 0 < out.numel() * depth <= _MOST_MULTIPLICATIONS:
             raise Unsupported
         if halves:
             left, right, operation = self._paired(left, -1), self._paired(right, -2), "matmul_of_pairs"
-        if right.stride(-1) != 1 and right.shape[-1] >= LONG_ROW:  # once for all steps of a recurrent core
-            if (key := (right.data_ptr(), right.shape, right.stride())) not in self._dense:
-                self._dense[key] = self._new("copy", right)
-            right = self._dense[key]
-        self._instructions.append(
-            product(out, left, right, torch.zeros(()) if bias is None else bias, operation)
-        )
+        if right.stride(-1) != 1 and left.shape[-2] < _ROWS_WORTH_TRANSPOSING <= 2 * right.shape[-1]:
+            right = self._dense_if_used_again(right)
+        self._instructions.append(product(operation, out, left, right, bias))
+
+    def _dense_if_used_again(self, matrix: Tensor) -> Tensor:
+        """A recurrent core's weights are so transposed once, and not at each step."""
+        key = (matrix.data_ptr(), matrix.shape, matrix.stride())
+        if key not in self._dense:
+            self._dense[key] = None
+            return matrix
+        if (dense := self._dense[key]) is None:
+            dense = self._dense[key] = self._new("copy", matrix)
+        return dense
 
     def _paired(self, matrix: Tensor, dim: int) -> Tensor:
         if matrix.stride(-1) != 1 and matrix.stride(-2) == 1:  # keep its layout, so that rows stay dense
@@ -285,7 +298,10 @@ class Lowering:
             self._map(out, "copy" if power == 1 else "sqrt", x)
 
     def aten_relu(self, out: Tensor, x: Tensor) -> None:
-        self._map(out, "max", x, 0)
+        self._map(out, "relu", x)
+
+    def aten_threshold_backward(self, out: Tensor, gradient: Tensor, y: Tensor, threshold: float) -> None:
+        self._map(out, "relu_slope", gradient, self._new("sub", y, threshold) if threshold else y)
 
     def aten_clamp(self, out: Tensor, x: Tensor, low: Value | None, high: Value | None) -> None:
         if high is out:
