@@ -21,7 +21,7 @@ setup: $(READY)
 
 # Another 2 GB, which only the slow tests, the site and the benchmarks need.
 .venv/.full: .venv/.ready
-	$(INSTALL) ".[docs,bench,wandb,mlflow,envpool,ray,minari,minatar]"
+	$(INSTALL) ".[docs,bench,wandb,mlflow,envpool,ray,minari,minatar,vmas]"
 	touch $@
 
 demo: $(READY)

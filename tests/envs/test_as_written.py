@@ -190,9 +190,8 @@ def test_a_vector_env_gives_the_same_run_in_any_form(tmp_path, form, mode):
     torch.testing.assert_close(*(last_checkpoint(run.path)["model_state_dict"] for run in runs))
 
 
-@pytest.mark.parametrize("declared", [True, False])
-def test_check_and_train_agree_on_a_vector_env_with_no_final_observation(tmp_path, declared):
-    env = vector_of(lambda name, value: {} if name == "info" else value, declared=declared)
+def test_check_and_train_agree_on_a_vector_env_that_resets_at_once_and_does_not_say_so(tmp_path):
+    env = vector_of(lambda name, value: {} if name == "info" else value, declared=False)
     with pytest.raises(InputError, match=r"info\['final_obs'\]"):
         ppo.train(small_config(env=env, out=tmp_path))
     assert "info['final_obs']" in toolkit.check_env(env).errors[0]

@@ -49,6 +49,8 @@ def test_a_run_is_scored_on_gymnasiums_env_without_envpool(tmp_path, monkeypatch
     ("flags", "message"),
     [
         ("ppo --env toolkit/Catch-v0", "EnvPool has no"),
+        ("ppo --env CheetahRan-v1", "CheetahRun-v1"),
+        ("ppo --env TicTacToe-v1", "several players"),
         ("ppo --frame-stack 2", "Leave out wrappers"),
         ("ppo --env Pendulum-v1 --env-kwargs g=3.0", "Check --env-kwargs"),
         ("reinforce --ranks 1 --env CartPole-v1", "each env alone"),
@@ -64,3 +66,16 @@ def test_check_tries_the_pool_and_a_mistyped_backend_is_refused(cli):
     assert "EnvPool has no" in cli("check toolkit/Catch-v0 --env-backend envpool")[2]
     with pytest.raises(toolkit.InputError, match="one of gymnasium, envpool"):
         EnvSource("CartPole-v1", env_backend="env-pool")
+
+
+def test_a_task_that_only_envpool_has_trains_and_is_scored_there(tmp_path):
+    config = pooled(env="CheetahRun-v1", max_episode_steps=6, out=tmp_path)
+    batch = collect(config)[1][0].batch
+    assert batch["next", "truncated"][0].flatten().tolist() == [step == 5 for step in range(8)]
+    position, after = batch["observation/position"], batch["next", "observation/position"]
+    assert torch.equal(position[:, 1:6], after[:, :5])
+    assert not torch.equal(position[:, 6], after[:, 5])
+    result = ppo.train(config)
+    assert result.evaluation["length_mean"] == 6
+    assert toolkit.evaluate(tmp_path, episodes=2, seed=1) == result.evaluation
+    assert toolkit.check_env("CheetahRun-v1", env_backend="envpool", max_episode_steps=20).errors == []

@@ -12,6 +12,7 @@ from toolkit.envs import attributes
 from toolkit.envs.adapters.conforming import Conforming, ConformingVector, takes
 from toolkit.envs.adapters.from_pettingzoo import FromPettingZoo, has_agents
 from toolkit.envs.adapters.from_sb3 import is_vec_env
+from toolkit.envs.adapters.from_simulator import is_simulator
 from toolkit.envs.adapters.from_torchrl import FromTorchRL
 from toolkit.envs.adapters.plain import PlainEnv
 from toolkit.envs.adapters.single import SingleEnv
@@ -104,7 +105,7 @@ class EnvBuilder:
     def _adapted(self, env: Any) -> gymnasium.Env:
         if isinstance(env, EnvBase):
             return FromTorchRL(env)
-        if isinstance(env, VectorEnv) or is_vec_env(env):
+        if isinstance(env, VectorEnv) or is_vec_env(env) or is_simulator(env):
             raise InputError(f"{self.name} returned a vector env, so it must take an argument num_envs.")
         if not (hasattr(env, "reset") and hasattr(env, "step")):
             raise InputError(f"{self.name} returned a {type(env).__name__}, not one env with reset and step.")

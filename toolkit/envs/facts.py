@@ -8,11 +8,15 @@ from typing import Any
 import gymnasium
 
 from toolkit.envs.adapters.conforming import ConformingVector
+from toolkit.envs.adapters.from_envpool import PoolVector
 from toolkit.envs.adapters.from_pettingzoo import FromPettingZoo
+from toolkit.envs.adapters.from_simulator import VectorFromSimulator
+from toolkit.envs.adapters.from_torchrl_team import TeamFromTorchRL
 from toolkit.envs.adapters.plain import PlainEnv
 from toolkit.envs.adapters.single import SingleEnv
 from toolkit.envs.masks import mask_reader
 from toolkit.envs.scores import layers, normalizes_observations
+from toolkit.envs.transforms import transforms_of
 from toolkit.spaces import Spaces
 
 
@@ -20,20 +24,34 @@ from toolkit.spaces import Spaces
 class EnvFacts:
     spaces: Spaces
     is_torchrl: bool
+    has_transforms: bool
     takes_tensors: bool
     normalizes_observations: bool
     draws: bool
+    is_simulator: bool  # a process may hold only one, as with Isaac Lab
+    privileged_keys: tuple[str, ...]  # a simulator's groups that a real robot would not observe
 
     @classmethod
     def of(cls, trial: gymnasium.Env, ignore_keys: Sequence[str]) -> "EnvFacts":
         is_torchrl = torchrl_env(trial.unwrapped) is not None
+        spaces, vector = _tried_spaces(trial, ignore_keys, is_torchrl), _bare_vector(trial)
+        has_groups = isinstance(vector, VectorFromSimulator | PoolVector)
+        groups = dict.fromkeys(str(leaf.path[0]) for leaf in spaces.leaves if has_groups and leaf.path)
         return cls(
-            spaces=_tried_spaces(trial, ignore_keys, is_torchrl),
+            spaces=spaces,
             is_torchrl=is_torchrl,
+            has_transforms=(isinstance(vector, TeamFromTorchRL) and vector.has_transforms)
+            or bool(transforms_of(torchrl_env(trial.unwrapped))),
             takes_tensors=_takes_tensors(trial),
             normalizes_observations=normalizes_observations(getattr(trial.unwrapped, "vector", trial)),
             draws="rgb_array" in trial.metadata.get("render_modes", ()),
+            is_simulator=isinstance(vector, VectorFromSimulator),
+            privileged_keys=tuple(key for key in groups if key.startswith(("critic", "privileged", "teacher"))),
         )
+
+
+def _bare_vector(trial: gymnasium.Env) -> Any:
+    return trial.unwrapped.vector.unwrapped if isinstance(trial.unwrapped, SingleEnv) else None
 
 
 def _tried_spaces(trial: gymnasium.Env, ignore_keys: Sequence[str], is_torchrl: bool) -> Spaces:
@@ -41,6 +59,8 @@ def _tried_spaces(trial: gymnasium.Env, ignore_keys: Sequence[str], is_torchrl: 
     if isinstance(team := trial.unwrapped, FromPettingZoo):
         team.spaces.check_observation(trial.reset(seed=0)[0])
         return team.spaces
+    if isinstance(batched := _bare_vector(trial), TeamFromTorchRL):
+        return batched.team
     own_keys = is_torchrl and isinstance(trial.observation_space, gymnasium.spaces.Dict)
     spaces = Spaces(trial.observation_space, trial.action_space, ignore_keys, own_keys=own_keys)
     observation, info = trial.reset(seed=0)

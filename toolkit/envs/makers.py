@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib.util
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import gymnasium
@@ -13,8 +13,11 @@ from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase
 
 from toolkit.config.user_code import callables_in, import_callable, import_module
+from toolkit.envs.adapters.from_envpool import PoolVector
 from toolkit.envs.adapters.from_sb3 import VectorFromSB3, is_vec_env
+from toolkit.envs.adapters.from_simulator import VectorFromSimulator, is_simulator
 from toolkit.envs.adapters.from_torchrl import VectorFromTorchRL
+from toolkit.envs.adapters.from_torchrl_team import TeamFromTorchRL, groups_of
 from toolkit.errors import InputError, missing_extra, require_extra, suggest
 
 _EXTRAS = ("box2d", "mujoco")
@@ -78,6 +81,8 @@ class Called:
 
     function: Callable[..., Any]
     kwargs: dict[str, Any]
+    ignore_keys: Sequence[str] = ()  # these two are for an env with several agents
+    reads_state: bool = True
     spec = None
     extra = None
     is_stock = clips_rewards = False
@@ -104,8 +109,12 @@ class Called:
 
     def vector(self, size: int, limit: dict[str, Any]) -> VectorEnv:
         made = self.batched(size)
+        if isinstance(made, EnvBase) and groups_of(made):
+            return TeamFromTorchRL(made, size, self.ignore_keys, self.reads_state)
         if isinstance(made, EnvBase):
             return VectorFromTorchRL(made, size)
+        if is_simulator(made):
+            return VectorFromSimulator(made, lambda: self.batched(size))
         return VectorFromSB3(made) if is_vec_env(made) else made
 
     def batched(self, size: int) -> Any:
@@ -114,10 +123,31 @@ class Called:
 
     def on_device(self, size: int, device: Any) -> Any:
         place = {"device": device} if _takes(self.function, "device") else {}
-        return self.function(**self.kwargs | place | {"num_envs": size})
+        make = functools.partial(self.function, **self.kwargs | place | {"num_envs": size})
+        made = make()
+        return VectorFromSimulator(made, make) if is_simulator(made) else made
 
 
-def find_maker(env: str | Callable[..., Any], kwargs: dict[str, Any]) -> Registered | Called:
+@dataclasses.dataclass(frozen=True)
+class Pooled(Called):
+    """A task that only EnvPool has. `function` is `PoolVector` with its name."""
+
+    is_stock = True
+
+    @property
+    def is_batched(self) -> bool:
+        return True
+
+    def rendering(self, vectorized: bool, is_offered: bool) -> Self:
+        return dataclasses.replace(self, kwargs=self.kwargs | {"render_mode": "rgb_array"})
+
+    def vector(self, size: int, limit: dict[str, Any]) -> VectorEnv:
+        return self.function(size, self.kwargs | limit)
+
+
+def find_maker(
+    env: str | Callable[..., Any], kwargs: dict[str, Any], or_in_envpool: bool = False
+) -> Registered | Called:
     if not isinstance(env, str):
         return Called(env, kwargs)
     where, _, attribute = env.rpartition(":")
@@ -144,8 +174,12 @@ def find_maker(env: str | Callable[..., Any], kwargs: dict[str, Any]) -> Registe
     if module:
         hint = suggest(attribute, [*callables_in(module), *gymnasium.registry])
         raise InputError(f"{where} neither defines nor registers {attribute!r}.{hint}")
-    hint = suggest(env, gymnasium.registry)
-    raise InputError(f"There is no env {env!r}.{hint} If a package registers it, write module:Id.")
+    if or_in_envpool:
+        return Pooled(functools.partial(PoolVector, env), kwargs)
+    raise InputError(
+        f"There is no env {env!r}.{suggest(env, gymnasium.registry)} If a package registers it, write "
+        "module:Id. If it is EnvPool's, add --env-backend envpool."
+    )
 
 
 def _loaded(creator: Any) -> Any:

@@ -1,6 +1,7 @@
 """The env of a run: tried once, and then made in any process."""
 
 import copy
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,11 +15,11 @@ from toolkit.config.toml import is_placeholder
 from toolkit.envs import attributes
 from toolkit.envs.adapters.conforming import ConformingVector
 from toolkit.envs.builder import EnvBuilder
-from toolkit.envs.facts import EnvFacts, goal_rules, innermost, torchrl_env
-from toolkit.envs.makers import find_maker
+from toolkit.envs.facts import EnvFacts, goal_rules, innermost
+from toolkit.envs.makers import Called, Pooled, find_maker
 from toolkit.envs.pools import AtariPool, EnvPool
 from toolkit.envs.scores import NORMALIZED
-from toolkit.envs.transforms import TransformState, transforms_of
+from toolkit.envs.transforms import TransformState
 from toolkit.envs.wrappers import Wrapper, resolve_wrappers
 from toolkit.errors import InputError, missing_extra, suggest
 from toolkit.parallel.isolation import close_all, env_code, process_kept, return_to_start_folder
@@ -30,7 +31,8 @@ class EnvSource(EnvBuilder):
     """Makes envs from a Gymnasium id, `module:Id`, `module:callable`, `file.py:callable` or a callable.
 
     Building one makes a trial env, so a wrong name or argument is refused before any worker starts. The
-    keywords are the flags of the same names, and `reads_state` keeps a PettingZoo env's `state()`.
+    keywords are the flags of the same names, and `reads_state` keeps a PettingZoo env's `state()`. One that
+    `only_plays` is for evaluation, and so needs no C++ form of a Gymnasium env.
     """
 
     def __init__(
@@ -51,11 +53,14 @@ class EnvSource(EnvBuilder):
         frame_size: int | None = None,
         reads_state: bool = True,
         info_keys: Sequence[str] = (),
+        only_plays: bool = False,
     ) -> None:
         kwargs, reset_kwargs = dict(kwargs or {}), dict(reset_kwargs or {})
         _require_stored([("env", env), *kwargs.items(), *reset_kwargs.items()], wrappers)
         settings_of(EnvSettings)["env_backend"].check(env_backend)
-        maker = find_maker(env, kwargs)
+        maker = find_maker(env, kwargs, or_in_envpool=env_backend == "envpool")
+        if isinstance(maker, Called):
+            maker = dataclasses.replace(maker, ignore_keys=ignore_keys, reads_state=reads_state)
         self.pool: EnvPool | AtariPool | None = None
         if atari and maker.spec:
             if "frameskip" in maker.spec.kwargs:
@@ -63,7 +68,7 @@ class EnvSource(EnvBuilder):
             if vectorized:
                 size = frame_size or ATARI_FRAME_SIZE
                 self.pool, vectorized = AtariPool(maker.spec.kwargs | maker.kwargs, size, frame_stack), False
-        if env_backend == "envpool":
+        if env_backend == "envpool" and not (only_plays or isinstance(maker, Pooled)):
             self.pool = EnvPool(env_name(env), maker.kwargs)
         has_own_wrappers = any(callable(wrapper) or ":" in wrapper for wrapper in wrappers)
         super().__init__(
@@ -79,7 +84,7 @@ class EnvSource(EnvBuilder):
             ignore_keys=ignore_keys,
             reads_state=reads_state,
         )
-        if self.vectorized and (self.wrappers or (max_episode_steps and not maker.spec)):
+        if self.vectorized and (self.wrappers or (max_episode_steps and type(maker) is Called)):
             raise InputError(
                 "Wrappers, --frame-size and time limits act on single envs. Put them in the vector env."
             )
@@ -100,14 +105,15 @@ class EnvSource(EnvBuilder):
         options["reads_state"] = settings.get("critic") != "local"
         is_single = settings.get("envs") == 1 and (settings.get("ranks") or 1) == 1
         with process_kept(), env_code("The env", settings.get("env_timeout", math.inf)):
-            source = cls(kwargs=options.pop("env_kwargs") | navigation, **options)
+            source = cls(kwargs=options.pop("env_kwargs") | navigation, **options, only_plays=only_plays)
             is_one_object = not is_single and source.maker.returns_again(innermost(source.trial))
             if is_one_object and not only_plays:
                 raise InputError(
                     f"{source.name} returns the same env each time, so every slot would step that one. "
                     "Have it make a new env at each call, or use --envs 1."
                 )
-        source.is_exclusive = (is_single or is_one_object) and not source.is_stock
+        may_be_alone = is_single or is_one_object or source.facts.is_simulator
+        source.is_exclusive = may_be_alone and not source.is_stock
         if settings.get("collector") == "torchrl":
             source.share_transforms()
         return source
@@ -152,6 +158,8 @@ class EnvSource(EnvBuilder):
         """For `--collector torchrl`. From now on, `make` gives envs a frozen copy of the shared state."""
         if self.pool:
             raise InputError(f"--collector torchrl cannot step this env. Leave out {self.pool.flag}.")
+        if self.team and self.vectorized:
+            raise InputError("--collector torchrl takes no batched env with several agents. Choose another.")
         if self.facts.is_torchrl and self.wrappers:
             raise InputError(
                 "--collector torchrl does not take Gymnasium's wrappers around a TorchRL env. Use "
@@ -183,10 +191,15 @@ class EnvSource(EnvBuilder):
         self.trial, self.goal_rules = trial, goal_rules(trial)
         self.spaces, self.takes_tensors = self.facts.spaces, self.facts.takes_tensors
         self.team = self.spaces if isinstance(self.spaces, TeamSpaces) else None
-        if self.facts.is_torchrl and transforms_of(torchrl_env(trial.unwrapped)):
+        if self.facts.has_transforms:
             with process_kept():
                 self.transforms = TransformState(
                     lambda size: self.make_torchrl(size if self.vectorized else 1)[0]
+                )
+            if self.team and self.transforms.lost():
+                raise InputError(
+                    "With several agents, the state of this env's transforms would not be saved. Take off "
+                    "those that keep statistics, and use --normalize."
                 )
         spec = self.maker.spec or trial.spec
         self.step_limit = self.own_step_limit or (spec.max_episode_steps if spec else None)

@@ -96,7 +96,8 @@ class VectorOnDevice(OnDevice):
         shown, rewards, ends, cuts, info = env.call(env.env.step, action.to(self._its_device))
         reward, terminated, truncated = self._signals(rewards, ends, cuts)
         done, figures = terminated | truncated, self._figures(info)
-        after = self.now = self._shown(shown, info)
+        before, after = self.now, self._shown(shown, info)
+        self.now = after
         final = info.get("final_obs", info.get("final_observation"))
         if env.mode is AutoresetMode.NEXT_STEP and final is None:
             played = ~self._resetting
@@ -109,10 +110,12 @@ class VectorOnDevice(OnDevice):
         elif env.mode is AutoresetMode.SAME_STEP and isinstance(final, Tensor | dict):
             after = _where(done, self._shown(final, info if MASK in info else final), after)
             figures |= _where(done, last := self._figures(info.get("final_info", {})), last | figures)
-        elif final is not None or done.any():
+        elif env.mode is AutoresetMode.SAME_STEP and final is None:
+            after = _where(done, before, after)  # as in `ConformingVector`
+        else:
             raise InputError(
                 "With --collector device, a vector env that resets in the step that ends an episode must set "
-                "metadata['autoreset_mode'] to SAME_STEP, and give info['final_obs'] with a row for each env."
+                "metadata['autoreset_mode'] to SAME_STEP. Any info['final_obs'] needs a row for each env."
             )
         return DeviceStep(after, reward, terminated, done, figures)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from toolkit.envs.adapters.single import batched, info_of
+from toolkit.envs.adapters.single import info_of
 from toolkit.envs.batch import EnvBatch, Step
 from toolkit.envs.scores import TASK_REWARD
 from toolkit.envs.source import EnvSource
@@ -40,9 +40,7 @@ class VectorBatch(EnvBatch):
             self._require_usable(self.observations, self.is_init)
 
     def step(self, actions: np.ndarray, rows: Sequence[int] | None = None, reset: bool = True) -> Step:
-        raw, rewards, terminated, truncated, infos = self._vector.step(
-            batched(self._vector, self.spaces.env_actions(actions))
-        )
+        raw, rewards, terminated, truncated, infos = self._vector.step(self.spaces.vector_actions(actions))
         played, now = ~self._resetting, self._arrays(raw, infos)
         ended, rewards = (terminated | truncated) & played, np.where(played, rewards, 0)
         self._returns = (self._returns + np.where(played, infos.pop(TASK_REWARD, rewards), 0)).tolist()

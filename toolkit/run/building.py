@@ -1,35 +1,53 @@
 """Making a run's agent. Torch is seeded alike on every rank, so they all start from the same weights."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 
 from toolkit.config.base import BaseConfig
+from toolkit.config.bases import QLearningConfig
+from toolkit.envs import EnvSource
+from toolkit.errors import InputError, notice
 from toolkit.models import ActorCritic, Team, TensorDictAgent
 from toolkit.models.architecture import Architecture
 from toolkit.models.networks.front import Front
 from toolkit.parallel.seeds import Stream, derive_seed
-from toolkit.spaces import Spaces
 from toolkit.spaces.joint import TeamSpaces
 
 
-def make_model(config: BaseConfig, spaces: Spaces) -> ActorCritic:
+def make_model(config: BaseConfig, env: EnvSource) -> ActorCritic:
+    architecture, private = Architecture.from_config(config), env.facts.privileged_keys
+    if private and not architecture.critic_keys and architecture.network == "towers":
+        if not architecture.critic:
+            _refuse_to_show(private)
+        notice(f"Only the critic sees {', '.join(private)}. --critic-keys chooses otherwise.")
+        architecture = dataclasses.replace(architecture, critic_keys=private)
     _seed_weights(config)
-    return ActorCritic.from_config(spaces, config)
+    return ActorCritic(env.spaces, architecture)
 
 
-def make_team(config: BaseConfig, spaces: Spaces) -> Team:
+def make_team(config: BaseConfig, env: EnvSource) -> Team:
     _seed_weights(config)
-    return Team.from_config(cast(TeamSpaces, spaces), config)
+    return Team.from_config(cast(TeamSpaces, env.spaces), config)
 
 
 def make_agent(
-    config: BaseConfig, spaces: Spaces, make_policy: Callable[..., Any], arguments: dict[str, Any]
+    config: BaseConfig, env: EnvSource, make_policy: Callable[..., Any], arguments: dict[str, Any]
 ) -> TensorDictAgent:
+    architecture = Architecture.for_own_policy(config)
+    if env.facts.privileged_keys and isinstance(config, QLearningConfig) and not architecture.critic_keys:
+        _refuse_to_show(env.facts.privileged_keys)
     _seed_weights(config)
-    return TensorDictAgent(
-        make_policy, spaces, Front(spaces, Architecture.for_own_policy(config)), **arguments
+    return TensorDictAgent(make_policy, env.spaces, Front(env.spaces, architecture), **arguments)
+
+
+def _refuse_to_show(private: tuple[str, ...]) -> NoReturn:
+    keys = " ".join(private)
+    raise InputError(
+        f"The policy would see {keys}, which the env means for a critic alone. Add --ignore-keys {keys}, or "
+        f"for sac --critic-keys {keys}."
     )
 
 

@@ -58,7 +58,7 @@ def in_evaluation(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings, with those of the evaluation's env in place of training's."""
     kwargs = settings["env_kwargs"] | settings["eval_env_kwargs"]
     own = {"env": settings["eval_env"] or settings["env"], "env_kwargs": kwargs}
-    return {**settings, **own, "eval_env": None, "eval_env_kwargs": {}, "env_backend": "gymnasium"}
+    return {**settings, **own, "eval_env": None, "eval_env_kwargs": {}}
 
 
 def evaluation_env(config: BaseConfig, training: EnvSource) -> EnvSource:

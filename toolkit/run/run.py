@@ -128,11 +128,11 @@ class Run:
 
     def make_model(self) -> ActorCritic:
         """The network that the config describes, for this run's env and on its device."""
-        return building.make_model(self._config, self.env.spaces).to(self.device)
+        return building.make_model(self._config, self.env).to(self.device)
 
     def make_team(self) -> Team:
         """The same for an env with several agents, from a `TeamConfig`."""
-        return building.make_team(self._config, self.env.spaces).to(self.device)
+        return building.make_team(self._config, self.env).to(self.device)
 
     def make_agent(self, make_policy: Callable[..., Any], **arguments: Any) -> TensorDictAgent:
         """An agent on this run's device, whose policy is `make_policy(run.env.spaces, **arguments)`.
@@ -140,7 +140,7 @@ class Run:
         It seeds torch alike on every rank, so make the other networks after it.
         """
         self._code["network"] = make_policy
-        return building.make_agent(self._config, self.env.spaces, make_policy, arguments).to(self.device)
+        return building.make_agent(self._config, self.env, make_policy, arguments).to(self.device)
 
     def track(self, *, model: Agent, learner: Any = None, **others: Any) -> None:
         """Save these in every checkpoint, and restore them now on resume. Each has a `state_dict`.

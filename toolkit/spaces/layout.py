@@ -242,6 +242,12 @@ class Spaces:
             return columns[()]
         return [_nested(self.action_space, (), columns, row) for row in range(len(rows))]
 
+    def vector_actions(self, rows: np.ndarray) -> Any:
+        """The same as a vector env takes them: an array for each leaf, nested as the action space is."""
+        columns = self.action_columns(rows)
+        arrays = {path: [np.asarray(columns[path], part.dtype)] for path, part in self.action_parts}
+        return _nested(self.action_space, (), arrays, 0)
+
     def action_columns(self, rows: np.ndarray) -> dict[Path, Any]:
         """For each leaf of the action space, its value in each row."""
         columns, choice, value = {}, 0, len(self.choices)

@@ -1,5 +1,6 @@
 """What an env may return. Everything past here sees Gymnasium's forms, in NumPy."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -72,6 +73,8 @@ class ConformingVector(VectorWrapper):
     """A vector env whose results are arrays of the usual types, with any final observation in `final_obs`.
 
     One that returns tensors is given its actions as tensors on the same `device`, if it `takes_tensors`.
+    If it resets in the same step and drops the final observation, the one before stands in for that. Leaving
+    the step out instead would lose its reward.
     """
 
     def __init__(
@@ -94,7 +97,9 @@ class ConformingVector(VectorWrapper):
         given = {"seed": seed} if options is None else {"options": options}
         result = self.call(self.env.reset, **given)
         self.device = next((x.device for x in tree_leaves(result[0]) if isinstance(x, torch.Tensor)), None)
-        return after_reset(result)
+        observations, infos = after_reset(result)
+        self._remember(observations)
+        return observations, infos
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         if self.takes_tensors and self.device is not None:
@@ -110,9 +115,16 @@ class ConformingVector(VectorWrapper):
             raise InputError("A vector env's info must be one dict of arrays, and not a list of dicts.")
         infos = {_OLD_NAMES.get(key, key): value for key, value in infos.items()}
         self._require_mode(rewards, terminated | truncated, infos)
+        if self.mode is AutoresetMode.SAME_STEP and (terminated | truncated).any():
+            infos.setdefault("final_obs", self._last)
+        self._remember(observations)
         if self._clips_rewards:
             rewards, infos[TASK_REWARD] = rewards.clip(-1, 1), rewards
         return observations, rewards, terminated, truncated, infos
+
+    def _remember(self, observations: Any) -> None:
+        if self.mode is AutoresetMode.SAME_STEP:
+            self._last = copy.deepcopy(observations)  # an env may reuse its arrays
 
     def _column(self, values: Any, name: str, dtype: Any) -> np.ndarray:
         if (array := np.asarray(values, dtype)).size != self.num_envs:
@@ -120,15 +132,11 @@ class ConformingVector(VectorWrapper):
         return array.reshape(-1)
 
     def _require_mode(self, rewards: np.ndarray, ended: np.ndarray, infos: Mapping[str, Any]) -> None:
-        fix = (
-            "If it resets in the step that ends an episode, set metadata['autoreset_mode'] to SAME_STEP, and "
-            "put the episode's last observations in info['final_obs']."
-        )
-        if self.mode is AutoresetMode.SAME_STEP and ended.any() and "final_obs" not in infos:
-            raise InputError(f"The vector env ended an episode with no final_obs. {fix}")
         if not self._is_mode_declared:
             if "final_obs" in infos or (rewards[self._ended] != 0).any() or ended[self._ended].any():
                 raise InputError(
-                    f"The vector env names no autoreset mode, and does not act as the default. {fix}"
+                    "The vector env names no autoreset mode, and does not act as the default. If it resets in "
+                    "the step that ends an episode, set metadata['autoreset_mode'] to SAME_STEP, and if you "
+                    "can, put the episode's last observations in info['final_obs']."
                 )
             self._ended = ended

@@ -1,11 +1,13 @@
-"""EnvPool's C++ envs, for training. Evaluation stays on Gymnasium's."""
+"""EnvPool's C++ envs as a Gymnasium vector env."""
 
 import multiprocessing
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
+from torch.utils._pytree import tree_map
 
 from toolkit.errors import InputError, require_extra, suggest
 
@@ -20,34 +22,54 @@ class PoolVector(VectorEnv):
         import envpool
 
         if name not in (known := envpool.list_all_envs()):
-            raise InputError(f"EnvPool has no {name}.{suggest(name, known)} Leave out --env-backend.")
+            raise InputError(f"EnvPool has no {name}.{suggest(name, known)} Check --env, or leave out --env-backend.")
         threads = 1 if multiprocessing.parent_process() else 0  # a worker has one core; 0 takes them all
         self._options = {"task_id": name, "num_envs": size, "num_threads": threads, **kwargs}
+        self.render_mode = kwargs.get("render_mode")
         try:
-            spec = envpool.make_spec(**self._options)
+            spec = envpool.make_spec(**{k: v for k, v in self._options.items() if k != "render_mode"})
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"EnvPool cannot make {name} ({error}). Check --env-kwargs.") from None
+        if spec.config.max_num_players > 1:
+            raise InputError(f"EnvPool's {name} has several players. Choose a task with one.")
         # Some of its envs, such as CliffWalking, ignore the limit.
         self._limit, self._lengths = kwargs.get("max_episode_steps") or np.inf, np.zeros(size, int)
         self.num_envs, self._make = size, envpool.make_gymnasium
-        self.single_observation_space = spec.gymnasium_observation_space
+        self.single_observation_space = _with_true_bounds(spec.gymnasium_observation_space)
         self.single_action_space = spec.gymnasium_action_space
 
     def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Any, dict]:
         if seed is not None:  # a pool takes its seed only when it is made, and adds each env's index
+            self.close_extras()
             self._pool = self._make(**self._options, seed=seed % (2**31 - self.num_envs))
         rows = np.flatnonzero(options["reset_mask"]) if options else np.arange(self.num_envs)
         self._lengths[rows] = 0
         observations, info = self._pool.reset(rows.astype(np.int32))
-        by_env = np.zeros((self.num_envs, *observations.shape[1:]), observations.dtype)
-        by_env[info["env_id"]] = observations
-        return by_env, {}
+
+        def by_env(values: np.ndarray) -> np.ndarray:
+            whole = np.zeros((self.num_envs, *values.shape[1:]), values.dtype)
+            whole[info["env_id"]] = values
+            return whole
+
+        return tree_map(by_env, observations), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         observations, rewards, terminated, truncated, _ = self._pool.step(actions)
         self._lengths += 1
         return observations, rewards, terminated, truncated | (self._lengths >= self._limit), {}
 
+    def render(self) -> Any:
+        return list(self._pool.render())
+
     def close_extras(self, **kwargs: Any) -> None:
         if hasattr(self, "_pool"):
             self._pool.close()
+
+
+def _with_true_bounds(space: Any) -> spaces.Space:
+    """For no lower bound, EnvPool writes the least positive number."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(name, _with_true_bounds(part)) for name, part in space.items()])
+    if isinstance(space, spaces.Box) and space.dtype.kind == "f" and (space.low == np.finfo(space.dtype).tiny).all():
+        return spaces.Box(-np.inf, np.inf, space.shape, space.dtype.type)
+    return space

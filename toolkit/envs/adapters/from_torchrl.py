@@ -29,7 +29,7 @@ class FromTorchRL(gymnasium.Env):
             self.torchrl.set_seed(seed)
         self._state = self.torchrl.reset()
         _info(self._rewards)
-        return _values(self.observation_space, self._state), {}
+        return values_in(self.observation_space, self._state), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         stepped = self.torchrl.step(set_action(self.torchrl, self._state, torch.as_tensor(action)))
@@ -37,7 +37,7 @@ class FromTorchRL(gymnasium.Env):
         terminated, done = bool(after["terminated"]), bool(after["done"])
         reward = float(after[self.torchrl.reward_key])
         info = {key: value.item() for key, value in _info(self._rewards).items()}
-        return _values(self.observation_space, after), reward, terminated, done and not terminated, info
+        return values_in(self.observation_space, after), reward, terminated, done and not terminated, info
 
     def close(self) -> None:
         self.torchrl.close(raise_if_closed=False)
@@ -61,7 +61,7 @@ class VectorFromTorchRL(VectorEnv):
             self._state.set("_reset", rows.reshape(self._state["done"].shape))
         self._state: Any = self.torchrl.reset(self._state if options else None)
         _info(self._rewards)
-        return _values(self.single_observation_space, self._state), {}
+        return values_in(self.single_observation_space, self._state), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         stepped = self.torchrl.step(set_action(self.torchrl, self._state, torch.as_tensor(actions)))
@@ -70,7 +70,7 @@ class VectorFromTorchRL(VectorEnv):
             after[key].numpy(force=True).flatten() for key in (self.torchrl.reward_key, "terminated", "done")
         )
         return (
-            _values(self.single_observation_space, after),
+            values_in(self.single_observation_space, after),
             rewards,
             terminated,
             done & ~terminated,
@@ -100,22 +100,23 @@ def _spaces(env: EnvBase, batch_size: tuple[int, ...]) -> tuple[spaces.Space, sp
     if len(env.reward_keys) != 1 or env.full_reward_spec_unbatched[env.reward_key].shape.numel() != 1:
         raise InputError(
             "This TorchRL env pays several rewards at a step, as one with several agents does. Give it one "
-            "reward, or train its PettingZoo form with mappo."
+            "reward, or for mappo make it batched, by a callable that takes num_envs."
         )
-    action = env.full_action_spec_unbatched[env.action_key]
-    if isinstance(action, data.MultiOneHot):
+    action = action_space_of(env.full_action_spec_unbatched[env.action_key])
+    return space_of(env.full_observation_spec_unbatched), action
+
+
+def action_space_of(spec: Any) -> spaces.Space:
+    if isinstance(spec, data.MultiOneHot):
         raise InputError(
             "MultiOneHot actions are not supported. Give the env a MultiCategorical action spec."
         )
-    is_one_hot = type(action) is data.OneHot
-    return _space(env.full_observation_spec_unbatched), spaces.Discrete(action.n) if is_one_hot else _space(
-        action
-    )
+    return spaces.Discrete(spec.n) if type(spec) is data.OneHot else space_of(spec)
 
 
-def _space(spec: Any) -> spaces.Space:
+def space_of(spec: Any) -> spaces.Space:
     if isinstance(spec, data.Composite):
-        return spaces.Dict({key: _space(child) for key, child in spec.items()})
+        return spaces.Dict({key: space_of(child) for key, child in spec.items()})
     if isinstance(spec, data.NonTensor):
         return spaces.Space()
     shape = tuple(spec.shape)
@@ -129,7 +130,7 @@ def _space(spec: Any) -> spaces.Space:
     return spaces.Box(low, high, shape, low.dtype)
 
 
-def _values(space: spaces.Space, value: Any) -> Any:
+def values_in(space: spaces.Space, value: Any) -> Any:
     if isinstance(space, spaces.Dict):
-        return {key: _values(child, value[key]) for key, child in space.items()}
+        return {key: values_in(child, value[key]) for key, child in space.items()}
     return value.numpy(force=True).astype(space.dtype) if isinstance(value, torch.Tensor) else value
