@@ -14,6 +14,7 @@ from tests.bench.workloads import (
     LSTM,
     NARROW_SAC,
     PONG,
+    SMALLEST_SAC,
     SPREAD,
     WALKER,
     WIDE_SAC,
@@ -21,10 +22,12 @@ from tests.bench.workloads import (
 )
 from toolkit.config.presets import presets_of
 from toolkit.graphs import has_bfloat16
+from toolkit.parallel.processes import usable_cpus
 
 SB3 = ("sb3", [{"threads": 1}, {"threads": 2}, {"vector": "subproc"}])
 INLINE = {"collector": "inline"}
 ASYNC = [{"collector": "async", "workers": workers} for workers in (1, 2)]
+ALL_CORES = {"cores": usable_cpus()}
 
 
 def steady(rounds):
@@ -38,19 +41,21 @@ def steady(rounds):
             "inline": ("ours", [INLINE]),
             "async": ("ours", ASYNC),
             "async, no C++ compiler": ("ours", [ASYNC[0] | {"compiler": False}]),
-            "envs alone": ("ceiling", [{}]),
+            "envs alone, on one core": ("ceiling", [{}]),
+            "ceiling": ("ceiling", [ALL_CORES]),
         }
         if work is not CARTPOLE:
             entrants |= {
                 "SB3 on EnvPool": ("sb3", [{"vector": "envpool", "threads": n} for n in (1, 2)]),
                 "async on EnvPool": ("ours", [options | {"env_backend": "envpool"} for options in ASYNC]),
-                "EnvPool alone": ("ceiling", [{"envpool": True}]),
+                "ceiling on EnvPool": ("ceiling", [ALL_CORES | {"envpool": True}]),
             }
         results[work] = race(work, entrants, rounds)
     print()
     print_row(
         "Workload",
         "async, times SBX",
+        "Share of the ceiling",
         "inline µs a frame: envs",
         "acting",
         "learning",
@@ -59,14 +64,15 @@ def steady(rounds):
     )
     for work, result in results.items():
         total, envs = (
-            statistics.median(1e6 / r["fps"] for r in result[side]) for side in ("inline", "envs alone")
+            statistics.median(1e6 / r["fps"] for r in result[side]) for side in ("inline", "envs alone, on one core")
         )
         collecting, learning = (
             statistics.median(1e6 * r[part] / (work.batches * work.batch) for r in result["inline"])
             for part in ("collect_s", "learn_s")
         )
         parts = (envs, collecting - envs, learning, total - collecting - learning)
-        print_row(work.name, times(result["async"], result["SBX"]), *(f"{part:.0f}" for part in parts))
+        ratios = (times(result["async"], result[side]) for side in ("SBX", "ceiling"))
+        print_row(work.name, *ratios, *(f"{part:.0f}" for part in parts))
 
 
 def other_algorithms(rounds):
@@ -98,21 +104,25 @@ def agents(rounds):
 
 def off_policy(rounds):
     print_row(*HEADER, header=True)
-    ours, results = [INLINE, INLINE | {"threads": 2}, ASYNC[0]], {}
-    for work in (NARROW_SAC, WIDE_SAC):
+    ours, results = [INLINE, ASYNC[0]], {}
+    for work in (SMALLEST_SAC, NARROW_SAC, WIDE_SAC):
         entrants = {
             "SB3": ("sb3", SB3[1][:2]),
             "SBX": ("sb3", [{"library": "sbx"}]),
+            "RLtools": ("rl_tools", [{"blas": True}, {"blas": False}] if work.width == 64 else [{}]),
+            "ceiling": ("ceiling", [ALL_CORES | {"library": "torch"}]),
+            "toolkit, default flags": ("ours", [{}]),
             "toolkit": ("ours", ours),
         }
-        if work is WIDE_SAC:
-            entrants["toolkit, float32"] = ("ours", [options | {"precision": "float32"} for options in ours])
+        if work is WIDE_SAC and has_bfloat16():
+            entrants["toolkit, float32"] = ("ours", [{"precision": "float32"}])
         results[work] = race(work, entrants, rounds)
     print()
-    print_row("Workload", "Side", "Times SBX", header=True)
+    print_row("Workload", "Side", "Times SBX", "Times RLtools", "Share of the ceiling", header=True)
     for work, result in results.items():
-        for side in list(result)[2:]:
-            print_row(work.name, side, times(result[side], result["SBX"]))
+        for side in (side for side in result if side.startswith("toolkit")):
+            others = ("SBX", "RLtools", "ceiling")
+            print_row(work.name, side, *(times(result[side], result[other]) for other in others))
 
 
 def throughput(rounds):

@@ -86,14 +86,20 @@ def race(task, warm):
     run("sbx", task, 0, first | {"frames": first.get("learning_starts", 0) + 100}, warm)  # fills its cache
     ours(task, 0, warm, "--frames", "1", "--compile", "on", *["--warm-up", "0"] * (task.recipe == "sac"))
     results = {side: [] for side in (*peers, "warm", "cold")}
+    if task.recipe == "sac":
+        run("rltools", task, 0, zoo, warm)  # compiles it
+        results["RLtools"] = []
     for seed in SEEDS:
         for side, library in peers.items():
             results[side].append(run(library, task, seed, first, warm))
+        if "RLtools" in results:
+            results["RLtools"].append(run("rltools", task, seed, zoo, warm))
         results["warm"].append(ours(task, seed, warm))
         with tempfile.TemporaryDirectory() as empty:
             results["cold"].append(ours(task, seed, empty))
         print(task.env, seed, {side: own[-1] for side, own in results.items()}, file=sys.stderr, flush=True)
     settings = dict.fromkeys(results, "the same as RL Zoo's" if zoo == first else "the toolkit's")
+    settings["RLtools"] = "its own"
     for side, library in peers.items() if zoo != first else ():
         to_beat, others = median(results[side]), []
         for seed in SEEDS:  # once most seeds are slower than that median, the rest cannot matter

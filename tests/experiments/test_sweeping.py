@@ -85,11 +85,11 @@ def test_bad_input_is_refused_before_any_run(cli, tmp_path, flags, message):
 def test_trials_share_the_cores_and_the_cards(monkeypatch):
     monkeypatch.setattr(machines, "usable_cpus", lambda: 8)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    assert machines.placements([small_config()], None, 20) == [{}] * 8
-    assert machines.placements([small_config(collector="async")], None, 20) == [{"workers": 1}] * 8
-    assert machines.placements([small_config(collector="async")], None, 2) == [{"workers": 4}] * 2
-    assert machines.placements([small_config(workers=4)], None, 20) == [{}] * 2
-    assert machines.placements([a3c.Config()], None, 20) == [{}]
+    assert machines.placements([small_config()], None, 20) == [{"cores": 1}] * 8
+    assert machines.placements([small_config(collector="async")], None, 20) == [{"cores": 1, "workers": 1}] * 8
+    assert machines.placements([small_config(collector="async")], None, 2) == [{"cores": 4, "workers": 4}] * 2
+    assert machines.placements([small_config(workers=4)], None, 20) == [{"cores": 4}] * 2
+    assert machines.placements([a3c.Config()], None, 20) == [{"cores": 8}]
     slots = machines.placements([small_config(device="auto", ranks=2)], 3, 20)
     assert [slot["device"] for slot in slots] == ["cuda:0", "cuda:2", "cuda:0"]
 

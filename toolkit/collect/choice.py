@@ -105,6 +105,14 @@ def make_children(config: WorkerConfig | AgentConfig, ranks: Ranks) -> Children:
     return Children(count, config.env_timeout, pin_from=ranks.rank * (count + 1) if config.pin_cpus else None)
 
 
+def workers_beside_learner(config: BaseConfig, ranks: Ranks) -> int:
+    """How many processes or threads play while one rank learns."""
+    collector = getattr(config, "collector", None)
+    if collector in ("async", "torchrl", "server", "ray") and hasattr(config, "workers"):
+        return _worker_count(config, ranks)
+    return int(collector == "thread")
+
+
 def _worker_count(config: Any, ranks: Ranks) -> int:
     return config.workers or max(1, min(config.envs, usable_cpus() // ranks.size))
 

@@ -146,8 +146,13 @@ class MachineSettings(Group):
         changeable=True,
         role="handling",
     )
-    threads: int = setting(
-        1, "Torch threads in the learner.", least=1, most=1_024, changeable=True, role="handling"
+    threads: int | None = setting(
+        None,
+        "The learner's threads. By default, as many of the free cores as make it faster.",
+        least=1,
+        most=1_024,
+        changeable=True,
+        role="handling",
     )
     compile: Literal["auto", "on", "off"] = setting(
         "auto",

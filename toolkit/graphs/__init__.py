@@ -3,7 +3,7 @@
 from toolkit.graphs.compiled import Compiled, compiled, undisturbed
 from toolkit.graphs.mode import Mode, has_bfloat16
 from toolkit.graphs.naming import name_tensors
-from toolkit.graphs.pace import kernel_threads
+from toolkit.graphs.pace import allow_threads
 from toolkit.graphs.reach import Opaque
 from toolkit.graphs.refusal import NotTraced
 from toolkit.graphs.unchecked import unchecked_distributions, unchecked_entropy
@@ -14,10 +14,10 @@ __all__ = [
     "Mode",
     "NotTraced",
     "Opaque",
+    "allow_threads",
     "around_compiling",
     "compiled",
     "has_bfloat16",
-    "kernel_threads",
     "name_tensors",
     "unchecked_distributions",
     "unchecked_entropy",

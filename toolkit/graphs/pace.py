@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 _TRIAL_SECONDS, _TRIAL_CALLS = 0.02, 4
 _TRIALS_A_SPELL = 40
@@ -11,15 +10,11 @@ _WORTHWHILE = 0.9  # more threads must take at most this share of the time
 _allowed = 1
 
 
-@contextmanager
-def kernel_threads(count: int) -> Iterator[None]:
-    """Inside, the kernels use at most so many."""
+def allow_threads(count: int) -> int:
+    """From now on the kernels use at most so many. Returns the number that held before."""
     global _allowed
     before, _allowed = _allowed, count
-    try:
-        yield
-    finally:
-        _allowed = before
+    return before
 
 
 class Pace:

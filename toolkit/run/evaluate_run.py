@@ -7,7 +7,7 @@ from typing import Any, Literal
 from toolkit.config.fields import Setting
 from toolkit.parallel.isolation import process_kept
 from toolkit.run.evaluation import play_episodes
-from toolkit.run.hardware import torch_threads
+from toolkit.run.threads import torch_threads
 from toolkit.run.loading import Code, open_to_play, with_own_code
 from toolkit.run.recorded_steps import Recording
 from toolkit.store.folder import open_checkpoint
@@ -51,7 +51,7 @@ def evaluate(
     changes, trust_code = with_own_code(run, changes, trust_code)
     model, source, settings = open_to_play(open_checkpoint(run, checkpoint), changes, device, trust_code)
     recording = Recording(record, source.spaces) if record else None
-    with process_kept(), torch_threads(settings["threads"]):
+    with process_kept(), torch_threads(settings["threads"] or 1):
         playing = (episodes, settings["seed"], sample, None, settings["env_timeout"])
         scores = play_episodes(model, source, *playing, recording)
     if recording:

@@ -2,8 +2,6 @@
 
 import platform
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
@@ -24,17 +22,6 @@ def pick_device(name: str) -> torch.device:
         found = f"only {cards}" if cards else "none"
         raise InputError(f"--device {name} needs a GPU, and torch sees {found}. Use --device cpu or auto.")
     return torch.device("cuda", index)
-
-
-@contextmanager
-def torch_threads(count: int) -> Iterator[None]:
-    """More threads than a small network needs slow it down, and by far on a busy machine."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:

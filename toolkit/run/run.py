@@ -22,7 +22,7 @@ from toolkit.parallel.watchdog import watching
 from toolkit.run import building, opening, placement
 from toolkit.run.collecting import Collecting
 from toolkit.run.ending import Ending
-from toolkit.run.hardware import pick_device, torch_threads
+from toolkit.run.hardware import pick_device
 from toolkit.run.limits import require_room
 from toolkit.run.loading import evaluation_env
 from toolkit.run.loggers import require_logger
@@ -31,6 +31,7 @@ from toolkit.run.signals import Signals
 from toolkit.run.state import RunState
 from toolkit.run.stopping import Stopping
 from toolkit.run.targets import copy_to_targets
+from toolkit.run.threads import Threads
 from toolkit.run.warm_start import warm_start
 from toolkit.run.wiring import NormalizerCheck, check_wiring, with_companions
 from toolkit.run.writer import Writer
@@ -215,7 +216,9 @@ class Run:
             state.metrics.add_episodes([episode for share in shares for episode in share.episodes])
             yield batch
             self._normalizer_check.after_batch()
-            self.log(collected.metrics, collect_s=arrived - began, learn_s=time.perf_counter() - arrived)
+            waited, learned = arrived - began, time.perf_counter() - arrived
+            self._threads.after_batch(waited, learned)
+            self.log(collected.metrics, collect_s=waited, learn_s=learned)
             self._after_batch()
 
     def __enter__(self) -> Self:
@@ -223,9 +226,10 @@ class Run:
         with ExitStack() as held:
             held.enter_context(process_kept())
             checkpoint = self._open_folder(held) if self.ranks.rank == 0 else None
-            held.enter_context(torch_threads(config.threads))
             held.callback(self._group.close)
             placement.join_ranks(self._group, self._train, config, self.env, self.device)
+            self._threads = Threads(config, self.env.spaces, self.ranks, self.device)
+            held.enter_context(self._threads.in_use())
             checkpoint = self.ranks.gather(checkpoint)[0]
             if checkpoint and self.ranks.rank > 0:
                 self._state.resume_from(checkpoint)

@@ -71,7 +71,30 @@ def peer(library, recipe, env, score, seed, settings):
     model.learn(frames, callback=goes_on)
 
 
+def rl_tools(recipe, env, score, seed, settings):
+    import gymnasium
+
+    from tests.bench.sides.rl_tools import learner
+
+    class Tap(gymnasium.Wrapper):
+        total = frames = 0
+
+        def step(self, action):
+            result = self.env.step(action)
+            self.total, self.frames = self.total + float(result[1]), self.frames + 1
+            if result[2] or result[3]:
+                if passes(self.total, score, self.frames):
+                    os._exit(0)
+                self.total = 0
+            return result
+
+    state = learner(env, seed, Tap, STEP_LIMIT=settings["frames"])
+    while not state.step():
+        pass
+
+
 if __name__ == "__main__":
     os.dup2(2, 1)
     library, *arguments = json.loads(sys.argv[1])
-    toolkit(*arguments) if library == "toolkit" else peer(library, *arguments)
+    own = {"toolkit": toolkit, "rltools": rl_tools}
+    own[library](*arguments) if library in own else peer(library, *arguments)

@@ -34,24 +34,24 @@ class Machines:
 
 
 def placements(configs: Sequence[BaseConfig], jobs: int | None, trials: int) -> list[dict[str, Any]]:
-    """For each trial that runs at once, the settings that keep it to its share of the machine."""
+    """For each trial that runs at once, its `cores` for each rank, and the settings that keep it to its share."""
     cores = usable_cpus()
     ranks = max(asked_ranks(config) or 1 for config in configs)
     takes_cards = all(config.device in ("auto", "cuda") for config in configs)
     card_groups = torch.cuda.device_count() // ranks if takes_cards else 0
     count = max(1, min(trials, jobs or cores // cores_needed(configs)))
-    slots: list[dict[str, Any]] = [{} for _ in range(count)]
+    slots: list[dict[str, Any]] = [{"cores": max(1, cores // (count * ranks))} for _ in range(count)]
     for index, slot in enumerate(slots):
         if card_groups:
             slot["device"] = f"cuda:{index % card_groups * ranks}"
         if all(leaves_workers_open(config) for config in configs):
-            slot["workers"] = max(1, min(cores // (count * ranks), *(config.envs for config in configs)))
+            slot["workers"] = min(slot["cores"], *(config.envs for config in configs))
     return slots
 
 
 def cores_needed(configs: Sequence[BaseConfig]) -> int:
     ranks, cores = max(asked_ranks(config) or 1 for config in configs), usable_cpus()
-    return ranks * max(max(config.threads, _fixed_workers(config, cores)) for config in configs)
+    return ranks * max(max(config.threads or 1, _fixed_workers(config, cores)) for config in configs)
 
 
 def leaves_workers_open(config: BaseConfig) -> bool:

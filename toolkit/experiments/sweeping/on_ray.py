@@ -43,7 +43,9 @@ class RayMachines(Machines):
         self._host = ray.remote(_Host).options(
             num_cpus=needs["CPU"], num_gpus=needs.get("GPU", 0), max_concurrency=2
         )
-        slot = {"workers": 1} if all(map(leaves_workers_open, configs)) else {}
+        slot = {"cores": needs["CPU"] // ranks}
+        if all(map(leaves_workers_open, configs)):
+            slot["workers"] = 1
         return [slot] * max(1, min(trials, self.jobs or room))
 
     def launch(self, job: bytes, log: Path) -> "_Remote":

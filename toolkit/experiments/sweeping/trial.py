@@ -52,7 +52,7 @@ class Trial:
         return min(self.budget, int(self.rows[-1]["frames"])) if self.rows else 0
 
     def start(self, placement: dict[str, Any], launch: Callable[[bytes, Path], Any]) -> None:
-        """`placement` is the settings that fit it to its share of the machine."""
+        """`placement` is its `cores`, and the settings that fit it to its share of the machine."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         settings = vars(self.config) | self._kept | placement | {"out": str(self.path), "resume": True}
         train = self._train
@@ -157,6 +157,7 @@ def _train(job: bytes, log: Path, environment: dict[str, str]) -> None:
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     with exit_status():
         train, config_class, settings = cloudpickle.loads(job)
+        os.environ["OMP_NUM_THREADS"] = str(settings.pop("cores"))
         train(config_class(**settings))
 
 

@@ -1,0 +1,59 @@
+"""How many threads a learner has: torch's, whose number can change rounding, and the kernels', which cannot."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from toolkit.collect.choice import workers_beside_learner
+from toolkit.config.base import BaseConfig
+from toolkit.graphs import allow_threads
+from toolkit.parallel import Ranks
+from toolkit.parallel.processes import usable_cpus
+from toolkit.run.limits import is_large_work
+from toolkit.spaces import Spaces
+
+_SHORT_WAIT = 0.1  # for a batch, as a share of the time spent learning from it
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """More threads than a small network needs slow it down, and by far on a busy machine."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class Threads:
+    """Every rank makes one, at the same time. `--threads` overrides what it would choose."""
+
+    def __init__(self, config: BaseConfig, spaces: Spaces, ranks: Ranks, device: torch.device) -> None:
+        cores = ranks.gather(_cores_for_one_rank(config, ranks))[0] if device.type == "cpu" else 1
+        self._most = config.threads or cores
+        self._beside_workers = config.threads or max(1, cores - workers_beside_learner(config, ranks))
+        self.for_torch = config.threads or (cores if is_large_work(config, spaces) else 1)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        before = allow_threads(self._beside_workers)
+        try:
+            with torch_threads(self.for_torch):
+                yield
+        finally:
+            allow_threads(before)
+
+    def after_batch(self, waited: float, learned: float) -> None:
+        """If batches are ready before the learner is, its workers have cores to spare."""
+        allow_threads(self._most if waited < _SHORT_WAIT * learned else self._beside_workers)
+
+
+def _cores_for_one_rank(config: BaseConfig, ranks: Ranks) -> int:
+    """A sweep, torchrun and Ray each give a process its share in OMP_NUM_THREADS."""
+    if getattr(config, "pin_cpus", False):
+        return 1
+    cores, share = max(1, usable_cpus() // ranks.size), os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min(cores, int(share))) if share.isdecimal() else cores
