@@ -12,7 +12,7 @@ from toolkit.graphs.recording import memory_of
 
 DIMENSIONS = constant("DIMENSIONS")
 LONG_ROW = 16
-PRODUCTS = ("matmul", "matmul_of_pairs", "dots")
+PRODUCTS = ("matmul", "matmul_of_pairs", "matmul_of_windows", "dots")
 INDEXED = ("gather", "scatter", "scatter_add")
 BY_ROWS = ("standardize", "standardize_slope")
 

@@ -1,15 +1,15 @@
 """Each of torch's operations as instructions for the kernels."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from toolkit.graphs.native.convolutions import Convolutions
+from toolkit.graphs.native.emitting import Value, constant_of
 from toolkit.graphs.native.instructions import (
-    LONG_ROW,
     Instruction,
     Unsupported,
     by_rows,
@@ -19,8 +19,9 @@ from toolkit.graphs.native.instructions import (
 from toolkit.graphs.native.table import DTYPES
 from toolkit.graphs.recording import tensors_in
 
-# Past these sizes a call to torch costs nothing beside the work, and its kernels suit more layouts.
-_MOST_ELEMENTS, _MOST_MULTIPLICATIONS = 2**22, 2**31
+# Past these sizes torch is faster: it blocks for the outer caches, and has vector forms of all functions.
+_MOST_ELEMENTS, _MOST_MULTIPLICATIONS, _MOST_BY_LIBM = 2**26, 2**32, 2**16
+_BY_LIBM = ("log", "log1p", "expm1", "pow")
 _MOST_BYTES = 2**31 - 1  # of a memory, because the table's strides have 32 bits
 _ROWS_WORTH_TRANSPOSING = 32
 _LEAST_SIDE_TO_HALVE = 96  # of a product; below it, rounding the inputs takes as long as it saves
@@ -28,7 +29,6 @@ _SAME = {name: name for name in ("mul", "div", "abs", "sqrt", "exp", "expm1", "t
 _SAME |= {name: name for name in ("log", "log1p", "where", "lerp")}
 _SAME |= {"maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min"}
 _SAME |= {"tanh_backward": "tanh_slope"}
-_ON_INTEGERS = {"copy", "add", "sub", "mul", "max", "min", "abs", "where", "eq", "ne", "lt", "le"}
 _FLIPPED = {"gt": "lt", "ge": "le"}
 _CONSTANTS = {"zeros", "ones", "full", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones"}
 _CONSTANTS |= {"new_full", "scalar_tensor", "arange", "lift_fresh_copy"}
@@ -37,15 +37,13 @@ _FOR_EACH = {"_foreach_lerp", "_foreach_mul", "_foreach_copy"}
 _REDUCTIONS = {"sum": "add", "mean": "add", "amax": "max", "amin": "min", "max": "max", "min": "min"}
 _REDUCTIONS |= {"any": "max", "all": "min"}
 
-Value = Tensor | float
-
 
 def has_wide_matrices(weights: Sequence[Tensor]) -> bool:
     """Whether `bfloat16` could change anything."""
     return any(t.is_cpu and t.ndim > 1 and min(t.shape[-2:]) >= _LEAST_SIDE_TO_HALVE for t in weights)
 
 
-class Lowering:
+class Lowering(Convolutions):
     """Lowers one graph's operations, in order.
 
     A method `aten_NAME` takes that operation's results, and then its arguments. With `bfloat16`, the inputs
@@ -53,9 +51,8 @@ class Lowering:
     """
 
     def __init__(self, bfloat16: bool = False) -> None:
+        super().__init__()
         self._bfloat16 = bfloat16
-        self.scratch: list[Tensor] = []  # all that was needed on the way
-        self._instructions: list[Instruction] = []
         self._dense: dict[tuple[Any, ...], Tensor | None] = {}
 
     def __call__(self, operation: Any, arguments: dict[str, Any], result: Any) -> list[Instruction]:
@@ -63,6 +60,7 @@ class Lowering:
         name, self._instructions = operation.overloadpacket.__name__.removesuffix("_"), []
         if operation._schema.is_mutable:
             self._dense.clear()
+        self.follow_pixels(operation, arguments, result)
         if operation.namespace != "aten" or any(argument.is_out for argument in operation._schema.arguments):
             raise Unsupported
         for tensor in tensors_in([arguments, result]):
@@ -70,7 +68,9 @@ class Lowering:
                 raise Unsupported
             if tensor.untyped_storage().nbytes() > _MOST_BYTES:
                 raise Unsupported
-        if result is None and name in _FOR_EACH:
+        if name == "convolution_backward":  # any of its results may be None
+            self.convolution_backward(result, *arguments.values())
+        elif result is None and name in _FOR_EACH:
             for index, out in enumerate(arguments["self"]):
                 own = {
                     key: value[index] if isinstance(value, list) else value
@@ -81,11 +81,9 @@ class Lowering:
             self._write(name, arguments, *results)
         else:
             raise Unsupported
+        if any(own.operation in _BY_LIBM and own.count > _MOST_BY_LIBM for own in self._instructions):
+            raise Unsupported
         return [instruction for instruction in self._instructions if all(instruction.sizes)]
-
-    def _scratch(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        self.scratch.append(torch.empty(shape, dtype=dtype))
-        return self.scratch[-1]
 
     def _write(self, name: str, arguments: dict[str, Any], out: Tensor, *more: Tensor) -> None:
         values = list(arguments.values())
@@ -103,40 +101,6 @@ class Lowering:
             self._reduction(name, out, values[0], arguments.get("dim"), *more)
         elif name not in _UNSET:
             raise Unsupported
-
-    def _map(self, out: Tensor, operation: str, *values: Value, dtype: torch.dtype | None = None) -> Tensor:
-        dtype = _arithmetic(dtype or out.dtype)
-        if not (dtype.is_floating_point or operation in _ON_INTEGERS):
-            raise Unsupported
-        if operation in ("mul", "div") and not isinstance(values[1], Tensor) and values[1] == 1:
-            operation, values = "copy", values[:1]
-        tensors = [value if isinstance(value, Tensor) else _number(value, dtype) for value in values]
-        self._instructions.append(looped(operation, dtype, out.shape, out, *tensors))
-        return out
-
-    def _new(self, operation: str, *values: Value) -> Tensor:
-        """A result on the way, of the widest dtype among them."""
-        tensors = [value for value in values if isinstance(value, Tensor)]
-        shape = torch.broadcast_tensors(*tensors)[0].shape
-        dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
-        return self._map(self._scratch(shape, dtype), operation, *values)
-
-    def _fold(self, operation: str, source: Tensor, dims: Any, out: Tensor | None = None) -> Tensor:
-        """Reduce into `out`, or into a new tensor that keeps the dimensions."""
-        named = [dims] if isinstance(dims, int) else dims or range(source.ndim)
-        folded = {dim % max(1, source.ndim) for dim in named}
-        kept = [1 if axis in folded else size for axis, size in enumerate(source.shape)]
-        out = self._scratch(kept, source.dtype) if out is None else out.view(kept)
-        if not source.numel():
-            raise Unsupported
-        if out.numel() == source.numel():
-            return self._map(out, "copy", source, dtype=source.dtype)
-        self._map(
-            out, "copy", 0 if operation == "add" else source[tuple(map(slice, kept))], dtype=source.dtype
-        )
-        dtype = _arithmetic(source.dtype if out.dtype == torch.bool else out.dtype)
-        self._instructions.append(looped(operation, dtype, source.shape, out, out, source))
-        return out
 
     def _reduction(self, name: str, out: Tensor, source: Tensor, dims: Any, *indices: Tensor) -> None:
         if name in ("any", "all") and (source.dtype != torch.bool or dims == []):
@@ -255,7 +219,7 @@ class Lowering:
     ) -> None:
         if reduce:
             raise Unsupported
-        values = values if isinstance(values, Tensor) else _number(values, out.dtype).expand(index.shape)
+        values = values if isinstance(values, Tensor) else constant_of(values, out.dtype).expand(index.shape)
         self._indexed(how, self._map(out, "copy", base), values, dim, index)
 
     aten_scatter_add = functools.partialmethod(aten_scatter, how="scatter_add")
@@ -413,13 +377,3 @@ class Lowering:
             raise Unsupported
         self._fold("add", self._new("mul", x, x), dims, out)
         self._map(out, "sqrt", out)
-
-
-def _arithmetic(dtype: torch.dtype) -> torch.dtype:
-    return dtype if dtype.is_floating_point else torch.int64
-
-
-def _number(value: float, dtype: torch.dtype) -> Tensor:
-    if not (dtype.is_floating_point or (math.isfinite(value) and value == int(value))):
-        raise Unsupported
-    return torch.tensor(value, dtype=dtype)

@@ -39,6 +39,7 @@ def _joined(product: Instruction, reader: Instruction) -> Instruction | None:
     if not reader.is_elementwise or any(own.dtype != torch.float32 for own in reader.operands):
         return None
     result, inputs = product.operands[0], product.operands[1:]
+    has_tables = product.operation == "matmul_of_windows"
     [index] = [i for i, own in enumerate(reader.operands) if own.memory == result.memory]
     others = [own for i, own in enumerate(reader.operands) if i != index]
     found = [_on_axes_of(product, reader.sizes, reader.operands[index], own) for own in others]
@@ -46,11 +47,13 @@ def _joined(product: Instruction, reader: Instruction) -> Instruction | None:
     if len(operands) < len(found) or reader.writes[0] in reader.reads:
         return None
     out, *beside = operands
+    if has_tables and out.strides[2] != 1:  # it cannot be turned to suit
+        return None
     if reader.operation == "copy":
         return product._replace(operands=(out, *inputs))
     if product.finish != "copy":
         return None
-    has_bias = len(inputs) == 3
+    has_bias = len(inputs) == (5 if has_tables else 3)
     if reader.operation == "add" and not has_bias:
         return product._replace(operands=(out, *inputs, *beside))
     if reader.operation in _FINISHES and index == 1 and not (beside and has_bias):
@@ -78,7 +81,7 @@ def _on_axes_of(product: Instruction, sizes: Sequence[int], read: Operand, other
 
 
 def turned_best_way(step: Step) -> Step:
-    if not (isinstance(step, Instruction) and step.operation in PRODUCTS):
+    if not (isinstance(step, Instruction) and step.operation in ("matmul", "matmul_of_pairs")):
         return step
     ways = [step, _transposed(step)]
     for way in sorted(ways, key=lambda own: own.sizes[2]):

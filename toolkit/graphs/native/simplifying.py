@@ -92,7 +92,7 @@ def _touches(steps: Sequence[Step]) -> dict[int, list[_Touch]]:
     found: dict[int, list[_Touch]] = defaultdict(list)
     for place, step in enumerate(steps):
         writes = step.writes
-        if isinstance(step, Call) or step.operation in INDEXED:
+        if isinstance(step, Call) or step.operation in (*INDEXED, "matmul_of_windows"):
             for memory in [*step.reads, *writes]:
                 found[memory].append(_Touch(place, 0, torch.inf, memory in writes))
             continue

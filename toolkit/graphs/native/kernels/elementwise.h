@@ -72,6 +72,10 @@ template <class T>
 static void load(T *to, const char *from, i64 type, i64 stride, i64 n) {
     if (sizeof(T) == 4 && type == FLOAT32 && stride == 4 && n >= LANES)
         return (void)__builtin_memcpy(to, from, 4 * n);
+    if (sizeof(T) == 4 && type == UINT8 && stride == 1 && n % LANES == 0) {  // pixels
+        for (i64 i = 0; i < n; i += LANES) *(Vector *)(to + i) = from_bytes(from + i);
+        return;
+    }
 #define LOAD(NAME, S)                                                           \
     case NAME:                                                                  \
         for (i64 i = 0; i < n; i++) to[i] = T(*(const S *)(from + i * stride)); \

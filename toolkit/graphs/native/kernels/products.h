@@ -1,5 +1,6 @@
 // Matrix products. The sizes are batch, rows, columns and depth. The operands are the output, left, right,
-// and a bias or what a slope reads. Each result is summed in order of depth, however the work is divided.
+// any two
+// tables of offsets, and a bias or what a slope reads. Each result is summed in order of depth, however the work is divided.
 
 constexpr int DEPTH = 256, WIDTH = MOST_VECTORS * LANES, ROWS_AT_ONCE = 22 * ROWS;
 alignas(64) static const float ZEROS[WIDTH] = {};  // for an operand that is left out
@@ -16,6 +17,7 @@ struct Product {
     Matrix out, left, right, bias, beside;
     i64 rows, columns, depth;
     int finish;
+    const int *row_at, *depth_at;  // for MATMUL_OF_WINDOWS: left's offsets, in place of strides
 };
 
 static Product product_in(const Instruction &it, Slots slots, i64 batch) {
@@ -23,10 +25,12 @@ static Product product_in(const Instruction &it, Slots slots, i64 batch) {
         const Operand &own = it.operand[o];
         return {address(own, slots) + batch * own.stride[0], own.stride[down], own.stride[across]};
     };
-    const Matrix none = {(char *)ZEROS, 0, 0}, last = it.count > 3 ? matrix(3, 1, 2) : none;
+    const int needed = it.operation == MATMUL_OF_WINDOWS ? 5 : 3;
+    const Matrix none = {(char *)ZEROS, 0, 0}, last = it.count > needed ? matrix(needed, 1, 2) : none;
+    auto table = [&](int o) { return o < needed ? (const int *)address(it.operand[o], slots) : nullptr; };
     const bool is_bias = it.finish <= RELU;
     return {matrix(0, 1, 2), matrix(1, 1, 3), matrix(2, 3, 2), is_bias ? last : none, is_bias ? none : last,
-            it.size[1], it.size[2], it.size[3], it.finish};
+            it.size[1], it.size[2], it.size[3], it.finish, table(3), table(4)};
 }
 
 INLINE int vectors_for(i64 columns) { return columns > 2 * LANES ? MOST_VECTORS : columns > LANES ? 2 : 1; }
@@ -89,7 +93,9 @@ static void shallow_product(const Product &p, const float *packed_left) {
     const i64 together = DEPTH / p.depth * WIDTH;
     // With few rows, each number of `right` is read only once.
     const bool is_in_place = p.rows <= 2 * ROWS && p.right.across == 4;
-    Tile tile = {{}, packed_left ? 4 * ROWS : p.left.across, p.depth};
+    int evenly[DEPTH];
+    for (i64 k = 0; k < p.depth; k++) evenly[k] = k * (packed_left ? 4 * ROWS : p.left.across);
+    Tile tile = {{}, p.depth_at ? p.depth_at : evenly, p.depth};
     tile.finish = p.finish;
     for (i64 first = 0; first < p.columns; first += together) {
         const i64 end = smaller(first + together, p.columns);
@@ -104,7 +110,10 @@ static void shallow_product(const Product &p, const float *packed_left) {
             rows = smaller<i64>(ROWS, p.rows - i);
             UNROLLED for (int r = 0; r < ROWS; r++) {
                 const i64 own = smaller<i64>(r, rows - 1);
-                tile.left[r] = packed_left ? (char *)(packed_left + i * p.depth + own) : p.left.at(i + own, 0);
+                if (packed_left)
+                    tile.left[r] = (char *)(packed_left + i * p.depth + own);
+                else
+                    tile.left[r] = p.row_at ? p.left.first + p.row_at[i + own] : p.left.at(i + own, 0);
             }
             for (i64 j = first, index = 0; j < end; j += WIDTH, index++) {
                 tile.right = right[index];
@@ -134,6 +143,8 @@ static void matmul(const Instruction &it, Slots slots) {
                     whole.columns,
                     smaller<i64>(DEPTH, whole.depth - k),
                     k + DEPTH < whole.depth ? COPY : whole.finish,
+                    whole.row_at ? whole.row_at + i : nullptr,
+                    whole.row_at ? whole.depth_at + k : nullptr,
                 };
                 if (packs) pack_columns(packed_left, part.left, part.rows, part.depth);
                 shallow_product<PAIRS>(part, packs ? packed_left : nullptr);

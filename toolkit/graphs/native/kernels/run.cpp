@@ -17,7 +17,8 @@
 static bool perform(const Instruction &it, Slots slots) {
     switch (it.operation) {
         case CHAIN: chain(&it + 1, it.members, slots, 0, it.size[3]); return true;
-        case MATMUL: matmul<false>(it, slots); return true;
+        case MATMUL:
+        case MATMUL_OF_WINDOWS: matmul<false>(it, slots); return true;
         case MATMUL_OF_PAIRS: matmul<true>(it, slots); return true;
         case DOTS: dots(it, slots); return true;
         case STANDARDIZE: each_row(it, slots, standardize); return true;

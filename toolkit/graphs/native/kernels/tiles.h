@@ -12,7 +12,8 @@ struct Lines {
 // `to = finish(from + left @ right, beside)`.
 struct Tile {
     const char *left[ROWS];
-    i64 left_step, depth;
+    const int *left_at;  // the bytes from a row's start, for each depth
+    i64 depth;
     Lines right, from, beside, to;
     int finish;
 };
@@ -49,8 +50,9 @@ static void multiply(const Tile &tile) {
     EACH_SUM sums[r][v] = from[r][v];
     const char *left[HEIGHT], *right = tile.right.at;
     UNROLLED for (int r = 0; r < HEIGHT; r++) left[r] = tile.left[r];
-    const i64 left_step = tile.left_step, right_step = tile.right.next;
-    for (i64 k = tile.depth, at = 0; k; k--, at += left_step, right += right_step) {
+    const i64 right_step = tile.right.next;
+    for (const int *k = tile.left_at, *end = k + tile.depth; k != end; k++, right += right_step) {
+        const i64 at = *k;
         UNROLLED for (int v = 0; v < VECTORS; v++) {
             loaded[v] = ((const Vector *)right)[v];
 #ifdef __AVX__

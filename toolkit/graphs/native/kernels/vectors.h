@@ -111,3 +111,9 @@ INLINE Four folded(Vector all) {
     UNROLLED for (int i = 1; i < LANES / 4; i++) parts[0] += parts[i];
     return parts[0];
 }
+
+INLINE Vector from_bytes(const char *from) {
+    Bits whole;
+    UNROLLED for (int i = 0; i < LANES; i++) whole[i] = u8(from[i]);
+    return __builtin_convertvector(whole, Vector);
+}
