@@ -45,7 +45,8 @@ class EnvBatch:
     ) -> None:
         """`made_with` seed the global generators as each env is made. By default `seeds` do."""
         self.spaces, self.size, self.first_index = source.spaces, len(seeds), first_index
-        self._returns, self.lengths = [0.0] * self.size, [0] * self.size
+        self._returns: Any = [0.0] * self.size  # arrays, where the envs step as one
+        self.lengths: Any = [0] * self.size
         self.starts: list[Start] = [None] * self.size
         self._episodes: list[Episode] = []
         warns = not (first_index or source.evaluates)
@@ -99,7 +100,7 @@ class EnvBatch:
         env_actions = self.spaces.env_actions(actions)
         observations = self.spaces.empty_observations(self.size)
         rewards = np.zeros(self.size, np.float32)
-        terminated, truncated = np.zeros((2, self.size), bool)
+        terminated, truncated = np.zeros(self.size, bool), np.zeros(self.size, bool)
         ended: dict[int, int | None] = {}
         numbers = self.last_numbers = self._numbers.blank(self.size)
         write, returns, lengths = self.spaces.write_observation, self._returns, self.lengths
@@ -158,8 +159,8 @@ class EnvBatch:
         """A row's episode so far. `info` is that of its last step."""
         self.last_info = info
         return self._figures.of_episode(row, info) | {
-            "return": self._returns[row],
-            "length": self.lengths[row],
+            "return": float(self._returns[row]),
+            "length": int(self.lengths[row]),
         }
 
     def take_episodes(self) -> list[Episode]:
@@ -190,7 +191,7 @@ class EnvBatch:
     def _require_usable(self, arrays: Arrays, acting: np.ndarray | bool) -> None:
         """Stop on numbers that are not finite, or a mask that leaves an `acting` env no action."""
         for key, array in arrays.items():
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
+            if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:  # `all` is slower
                 row = int(np.argwhere(~np.isfinite(array))[0, 0])
                 raise FloatingPointError(self._blame(row, f"a NaN or infinite {key}"))
         for key, (low, high) in self.spaces.discrete_ranges.items():

@@ -16,6 +16,7 @@ aten = torch.ops.aten
 # Their draws depend on the shape of a tensor argument, and not on its values.
 _SHAPED_DRAWS = {aten.normal_, aten.uniform_, aten.exponential_, aten.random_, aten.bernoulli_.float}
 _SHAPED_DRAWS |= {aten.randn_like, aten.rand_like, aten.randint_like, aten.bernoulli.p}
+_METHODS = {aten.normal_.default, aten.uniform_.default, aten.exponential_.default}
 _BY_A_NUMBER = {
     aten.add_.Tensor: aten.add.Tensor,
     aten.sub_.Tensor: aten.sub.Tensor,
@@ -140,9 +141,11 @@ class Lifter:
                 raise NotTraced(f"it draws random numbers with {name}, from tensors or its own generator")
             empty = _maker_like(node.all_input_nodes[0].meta["val"])
             arguments, options = node.args[1:], dict(node.kwargs)
+            # A method takes a third of the time to call.
+            call = getattr(Tensor, operation.overloadpacket.__name__) if operation in _METHODS else operation
 
             def draw() -> Tensor:  # type: ignore[misc]
-                return operation(empty(), *arguments, **options)
+                return call(empty(), *arguments, **options)
 
         noise = self._placeholder(node.meta["val"])
         self._draws[noise] = draw

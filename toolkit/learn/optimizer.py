@@ -24,7 +24,7 @@ _AVERAGES = {
     "adagrad": ("sum",),
     "sgd": (),
 }
-_Piece = tuple[slice, Tensor, list[Tensor]]  # a place, its gradient, and `active` then Adam's corrections
+_Piece = tuple[slice, Tensor, list[Tensor]]  # a place, its gradient, and `active` then Adam's scale and eps
 
 
 def make_optimizer(parameters: Iterable[Tensor], config: BaseConfig) -> "FlatOptimizer":
@@ -49,11 +49,15 @@ class _Rule:
         steps = tensors["steps"].add_(active).clamp_min(1)
         factors = [active]
         if config.optimizer == "adam":
-            factors += [(1 - _BETA1**steps).float(), (1 - _BETA2**steps).sqrt().float()]
+            # Both corrections for bias go into these two, which saves each weight two divisions.
+            correction = (1 - _BETA2**steps).sqrt()
+            scale = active * correction / (1 - _BETA1**steps)
+            factors += [scale.float(), (config.optimizer_eps * correction).float()]
         pieces: Iterable[_Piece]
-        if gradient.is_cpu and len(gradient) > _MOST_AT_ONCE:
-            norms = torch.stack([torch.linalg.vector_norm(part) for part in gradient.split(self._sizes)])
-            norm, pieces = torch.linalg.vector_norm(norms * active), self._pieces(gradient, factors)
+        if gradient.is_cpu:
+            parts = zip(gradient.split(self._sizes), active, strict=True)
+            norms = [torch.linalg.vector_norm(part) * counts for part, counts in parts if len(part)]
+            norm, pieces = torch.linalg.vector_norm(torch.stack(norms)), self._pieces(gradient, factors)
         else:
             factors = [self._spread(per_group) for per_group in factors]
             gradient = gradient * factors[0]
@@ -74,7 +78,8 @@ class _Rule:
         if config.optimizer == "adam":
             mean = averages["exp_avg"].lerp_(gradient, active * (1 - _BETA1))
             square = averages["exp_avg_sq"].lerp_(gradient.square(), active * (1 - _BETA2))
-            return active * (mean / corrections[0]) / (square.sqrt() / corrections[1] + eps)
+            scale, corrected_eps = corrections
+            return scale * mean / (square.sqrt() + corrected_eps)
         if config.optimizer.startswith("rmsprop"):
             square = averages["square_avg"].lerp_(gradient.square(), active * (1 - config.rmsprop_alpha))
             if config.optimizer == "rmsprop-tf":
@@ -87,6 +92,8 @@ class _Rule:
     def _pieces(self, gradient: Tensor, factors: list[Tensor]) -> Iterator[_Piece]:
         """Parts of each group, so small that the results on the way stay in the processor's cache."""
         length = max(_PIECE, len(gradient) // _MOST_PIECES)
+        if len(gradient) <= _MOST_AT_ONCE or torch.compiler.is_compiling():  # the kernels make their own
+            length = len(gradient)
         for group, (first, end) in enumerate([(0, self._sizes[0]), (self._sizes[0], len(gradient))]):
             own = [factor[group] for factor in factors]
             for start in range(first, end, length):

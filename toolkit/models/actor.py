@@ -119,7 +119,7 @@ class Actor:
         with torch.no_grad() if has_graph else torch.inference_mode():
             decision = download(self._decide(self._upload(inputs), seed))
         # Copies, because an output may be a view of a weight.
-        return {key: tensor.numpy(force=True)[:rows].copy() for key, tensor in decision.items()}
+        return {key: tensor.detach().numpy()[:rows].copy() for key, tensor in decision.items()}
 
     def _decide(self, inputs: Tensors, seed: int | None) -> Tensors:
         if seed is None and not self._agent.gives_outputs:

@@ -88,6 +88,8 @@ def draw_noise_tensors(
 
 def choose(spaces: Spaces, outputs: np.ndarray) -> np.ndarray:
     """The most likely action rows for a network's outputs."""
+    if len(spaces.choices) == 1 and not spaces.continuous:
+        return outputs.argmax(-1, keepdims=True)
     actions = np.empty((*outputs.shape[:-1], spaces.action_width), spaces.action_dtype)
     start = 0
     for column, count in enumerate(spaces.choices):

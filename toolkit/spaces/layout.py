@@ -54,7 +54,7 @@ class Leaf:
     def read(self, observation: Any, *batch: int) -> np.ndarray:
         """This leaf's part. NumPy would broadcast a wrong shape, and cut off fractions, without a word."""
         try:
-            value = self.pick(observation)
+            value = self.pick(observation) if self.path else observation
             value = value if type(value) is np.ndarray else np.asarray(value)
         except (KeyError, IndexError, TypeError, ValueError):
             raise InputError(f"{self.key} is missing, or is not an array of shape {self.shape}.") from None
@@ -121,6 +121,7 @@ class Spaces:
         self.action_width = len(self.choices) + self.continuous
         self.action_dtype = np.dtype(np.float32 if self.continuous else np.int64)
         self.output_width = sum(self.choices) + self.continuous
+        self._is_plain_choice = isinstance(action_space, spaces.Discrete) and not action_space.start
         self._first_options = np.cumsum([0, *self.choices[:-1]])
 
     @property
@@ -237,6 +238,8 @@ class Spaces:
 
     def env_actions(self, rows: np.ndarray) -> Any:
         """One legal action for each row. The rows stay unclipped, because the loss needs their density."""
+        if self._is_plain_choice:
+            return rows[:, 0].tolist()
         columns = self.action_columns(rows)
         if () in columns:
             return columns[()]
@@ -244,6 +247,8 @@ class Spaces:
 
     def vector_actions(self, rows: np.ndarray) -> Any:
         """The same as a vector env takes them: an array for each leaf, nested as the action space is."""
+        if self._is_plain_choice:
+            return rows[:, 0].astype(self.action_space.dtype)
         columns = self.action_columns(rows)
         arrays = {path: [np.asarray(columns[path], part.dtype)] for path, part in self.action_parts}
         return _nested(self.action_space, (), arrays, 0)

@@ -19,6 +19,8 @@ _OLD_NAMES = {"final_observation": "final_obs", "_final_observation": "_final_ob
 
 
 def as_numpy(value: Any) -> Any:
+    if type(value) is np.ndarray:
+        return value
     if isinstance(value, torch.Tensor):
         return value.numpy(force=True)
     if isinstance(value, Mapping):
@@ -108,13 +110,15 @@ class ConformingVector(VectorWrapper):
             raise InputError(
                 "A vector env's step() must return observations, rewards, terminated, truncated, info."
             )
-        observations, rewards, terminated, truncated, infos = as_numpy(tuple(result))
+        observations, rewards, terminated, truncated, infos = map(as_numpy, result)
         rewards = self._column(rewards, "rewards", None)
-        terminated, truncated = (self._column(flags, "done flags", bool) for flags in (terminated, truncated))
+        terminated = self._column(terminated, "done flags", bool)
+        truncated = self._column(truncated, "done flags", bool)
         if not isinstance(infos, Mapping):
             raise InputError("A vector env's info must be one dict of arrays, and not a list of dicts.")
         infos = {_OLD_NAMES.get(key, key): value for key, value in infos.items()}
-        self._require_mode(rewards, terminated | truncated, infos)
+        if not self._is_mode_declared:
+            self._require_default_mode(rewards, terminated | truncated, infos)
         if self.mode is AutoresetMode.SAME_STEP and (terminated | truncated).any():
             infos.setdefault("final_obs", self._last)
         self._remember(observations)
@@ -129,14 +133,13 @@ class ConformingVector(VectorWrapper):
     def _column(self, values: Any, name: str, dtype: Any) -> np.ndarray:
         if (array := np.asarray(values, dtype)).size != self.num_envs:
             raise InputError(f"The vector env's {name} have shape {array.shape}, for {self.num_envs} envs.")
-        return array.reshape(-1)
+        return array if array.ndim == 1 else array.reshape(-1)
 
-    def _require_mode(self, rewards: np.ndarray, ended: np.ndarray, infos: Mapping[str, Any]) -> None:
-        if not self._is_mode_declared:
-            if "final_obs" in infos or (rewards[self._ended] != 0).any() or ended[self._ended].any():
-                raise InputError(
-                    "The vector env names no autoreset mode, and does not act as the default. If it resets in "
-                    "the step that ends an episode, set metadata['autoreset_mode'] to SAME_STEP, and if you "
-                    "can, put the episode's last observations in info['final_obs']."
-                )
-            self._ended = ended
+    def _require_default_mode(self, rewards: np.ndarray, ended: np.ndarray, infos: Mapping[str, Any]) -> None:
+        if "final_obs" in infos or (rewards[self._ended] != 0).any() or ended[self._ended].any():
+            raise InputError(
+                "The vector env names no autoreset mode, and does not act as the default. If it resets in "
+                "the step that ends an episode, set metadata['autoreset_mode'] to SAME_STEP, and if you "
+                "can, put the episode's last observations in info['final_obs']."
+            )
+        self._ended = ended

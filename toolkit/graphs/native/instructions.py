@@ -55,6 +55,7 @@ class Instruction(NamedTuple):
     limit: int = 0  # of an index
     step: int = 0
     finish: str = "copy"  # what a product does to its results
+    may_be_sparse: bool = False  # whether a ReLU made a product's left matrix
 
     @property
     def count(self) -> int:  # type: ignore[override]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from typing import TypeGuard
 
 import torch
 
@@ -80,7 +81,24 @@ def _on_axes_of(product: Instruction, sizes: Sequence[int], read: Operand, other
     return other._replace(strides=tuple(strides))
 
 
-def turned_best_way(step: Step) -> Step:
+def arranged(steps: Sequence[Step]) -> list[Step]:
+    """Each product turned its faster way, and told if it may skip zeros."""
+    instructions = [step for step in steps if isinstance(step, Instruction)]
+    sparse = {own.writes[0] for own in instructions if {own.operation, own.finish} & {"relu", "relu_slope"}}
+    for own in instructions:
+        if own.operation == "copy" and own.reads[0] in sparse:
+            sparse.update(own.writes)
+    turned = [_turned_best_way(step) for step in steps]
+    return [step._replace(may_be_sparse=True) if _has_zeros_to_skip(step, sparse) else step for step in turned]
+
+
+def _has_zeros_to_skip(step: Step, sparse: Collection[int]) -> TypeGuard[Instruction]:
+    if not (isinstance(step, Instruction) and step.operation in ("matmul", "matmul_of_windows")):
+        return False
+    return step.reads[0] in sparse and min(step.sizes[1:]) >= LONG_ROW
+
+
+def _turned_best_way(step: Step) -> Step:
     if not (isinstance(step, Instruction) and step.operation in ("matmul", "matmul_of_pairs")):
         return step
     ways = [step, _transposed(step)]

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import operator
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -15,7 +16,7 @@ from toolkit.graphs.native.chains import Chain, in_chains
 from toolkit.graphs.native.instructions import Call, Instruction, Operand, Step
 from toolkit.graphs.native.library import load_kernels
 from toolkit.graphs.native.lowering import Lowering
-from toolkit.graphs.native.products import turned_best_way, with_finishes
+from toolkit.graphs.native.products import arranged, with_finishes
 from toolkit.graphs.native.rehearsal import Rehearsal
 from toolkit.graphs.native.simplifying import reading_originals, without_unread, writing_in_place
 from toolkit.graphs.native.table import ROW_BYTES, most_parts, table_of
@@ -44,9 +45,7 @@ class Program:
         moving = [*inputs, *fresh.values(), *(tensor for call in calls for tensor in call.made.values())]
         self._slots = {memory_of(t): (slot, int(t.storage_offset())) for slot, t in enumerate(moving)}
         self._addresses = (ctypes.c_void_p * (len(moving) + 1))()  # the last stays 0, for fixed addresses
-        self._fresh = [
-            functools.partial(torch.empty_strided, t.shape, t.stride(), dtype=t.dtype) for t in fresh.values()
-        ]
+        self._fresh = [tensor.detach() for tensor in fresh.values()]  # they are dense
         self._fixed = _share_memory(plan, inner)
         self._held: list[Any] = list(self._fixed.values())
         self._steps: list[Callable[[list[Tensor]], None]] = []
@@ -56,13 +55,13 @@ class Program:
             self._steps += map(self._calling, own_steps) if is_call else [self._running(own_steps)]
             useful = useful if is_call else max(useful, *map(most_parts, own_steps))
         self._pace = Pace(useful)
-        self._outputs = [self._finder(tensor) for tensor in outputs]
+        self._outputs = [self._output_finder(tensor, fresh) for tensor in outputs]
         self.outline = [_outline(step) for step in plan]
         """What runs, in words."""
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        began, live = time.perf_counter(), [*inputs, *[make() for make in self._fresh]]
-        self._addresses[: len(live)] = [tensor.data_ptr() for tensor in live]
+        began, live = time.perf_counter(), [*inputs, *map(torch.empty_like, self._fresh)]
+        self._addresses[: len(live)] = list(map(Tensor.data_ptr, live))
         for step in self._steps:
             step(live)
         self._pace.note(began)
@@ -111,6 +110,12 @@ class Program:
         self._held.append(memory)
         return len(self._addresses) - 1, memory.data_ptr() + own.offset * own.dtype.itemsize
 
+    def _output_finder(self, tensor: Tensor, fresh: dict[int, Tensor]) -> Callable[[list[Tensor]], Tensor]:
+        whole = fresh.get(key := memory_of(tensor))
+        if whole is not None and tensor.is_set_to(whole):
+            return operator.itemgetter(self._slots[key][0])
+        return self._finder(tensor)
+
     def _finder(self, tensor: Tensor) -> Callable[[list[Tensor]], Tensor]:
         """A function that gives the tensor which, in a call, is what `tensor` was in the rehearsal."""
         key, shape, strides, dtype = memory_of(tensor), tensor.shape, tensor.stride(), tensor.dtype
@@ -127,7 +132,7 @@ class Program:
 def _planned(steps: Sequence[Step], private: Collection[int]) -> list[Step | Chain]:
     for improved in (without_unread, reading_originals, with_finishes, writing_in_place):
         steps = improved(steps, private)
-    return in_chains([turned_best_way(step) for step in steps], private)
+    return in_chains(arranged(steps), private)
 
 
 def _outline(step: Step | Chain) -> str:

@@ -11,7 +11,7 @@ from toolkit.graphs.native.library import constant, enumeration
 
 DTYPES = {getattr(torch, name): code for name, code in enumeration("Type").items()}
 _OPERATIONS, _OPERANDS = enumeration("Operation"), constant("OPERANDS")
-_HEAD, _OPERAND = struct.Struct(f"{DIMENSIONS + 10}i"), struct.Struct(f"q{DIMENSIONS + 2}i")
+_HEAD, _OPERAND = struct.Struct(f"{DIMENSIONS + 11}i4x"), struct.Struct(f"q{DIMENSIONS + 2}i")
 ROW_BYTES = _HEAD.size + _OPERANDS * _OPERAND.size
 _CYCLES_WORTH_A_THREAD = 8_000
 _SLOW = {"tanh": 2, "exp": 1.5, "sigmoid": 2, "log": 20, "log1p": 20, "expm1": 20, "pow": 40}  # cycles each
@@ -51,7 +51,7 @@ def _row(step: Instruction, place: Place, members: int = 0, start: int = 0, part
     free_axes = sum(1 << (padding + axis) for axis in ([0] if members else _free_axes(step)))
     row = _HEAD.pack(
         *(_OPERATIONS[step.operation], DTYPES[step.dtype], len(step.operands), *[1] * padding, *step.sizes),
-        *(step.limit, step.step, _OPERATIONS[step.finish], members, start),
+        *(step.limit, step.step, _OPERATIONS[step.finish], step.may_be_sparse, members, start),
         *(parts or most_parts(step), free_axes),
     )
     for own in step.operands:

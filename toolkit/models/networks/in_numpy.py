@@ -57,4 +57,4 @@ def _standardizing(moments: RunningMoments | None) -> _Layer:
 
 def _affine(layer: nn.Linear) -> _Layer:
     weight, bias = layer.weight.detach().numpy().T, layer.bias.detach().numpy()
-    return lambda values: values @ weight + bias
+    return lambda values: values.dot(weight) + bias

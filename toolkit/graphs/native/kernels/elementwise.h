@@ -14,21 +14,26 @@ struct Rows {
 
 // V is a vector of floats, or one number.
 template <class V, class T, class F>
-INLINE void each(const Rows<T> &given, F f) {
+INLINE void each(const Rows<T> &r, F f) {
     constexpr i64 width = sizeof(V) / sizeof(T);
-    Rows<T> r = given;
-    for (int o = 2; o < 4; o++)
-        if (!r.at[o]) r.at[o] = r.at[1], r.one[o] = true;  // not used
-    for (i64 row = 0; row < r.rows; row++)
-        for (i64 i = 0; i < r.n; i += width) {
+    const i64 rows = r.rows, n = r.n;
+    for (i64 row = 0; row < rows; row++) {
+        T *first[4];
+        i64 moves[4];
+        UNROLLED for (int o = 0; o < 4; o++) {
+            const int own = r.at[o] ? o : 1;  // one that is not used
+            first[o] = r.at[own] + row * r.next[own], moves[o] = -i64(!r.one[own]);
+        }
+        for (i64 i = 0; i < n; i += width) {
             auto at = [&](int o) {
                 V v;
-                __builtin_memcpy(&v, r.at[o] + row * r.next[o] + (i & -i64(!r.one[o])), sizeof v);
+                __builtin_memcpy(&v, first[o] + (i & moves[o]), sizeof v);
                 return v;
             };
             const V result = f(at(1), at(2), at(3));
-            __builtin_memcpy(r.at[0] + row * r.next[0] + i, &result, sizeof result);
+            __builtin_memcpy(first[0] + i, &result, sizeof result);
         }
+    }
 }
 
 template <class V, class T>
@@ -52,7 +57,7 @@ static void apply(i64 operation, const Rows<T> &rows) {
     }
     if constexpr (T(0.5) != 0) switch (operation) {
             CASE(DIV, a / b)
-            CASE(LERP, pick(c + c < one, a + c * (b - a), b - (one - c) * (b - a)))
+            CASE(LERP, lerp(a, b, c))
             CASE(EXP, exp_of(a))
             CASE(TANH, tanh_of(a))
             CASE(SIGMOID, one / (one + exp_of(-a)))
@@ -163,22 +168,55 @@ INLINE bool is_one_row(const Instruction &it) {
     return is_so;
 }
 
+// The commonest operations, four vectors at a time. An input that is one number stays on four copies of it.
+INLINE bool in_fours(int operation, float *out, const float *const *in, const i64 *step, i64 n) {
+    auto all = [&](auto f) {
+        const float *a = in[0], *b = in[1], *c = in[2];
+        const i64 a_step = step[0], b_step = step[1], c_step = step[2];
+        for (Vector *to = (Vector *)out, *end = to + n / LANES; to < end; to += 4) {
+            UNROLLED for (int v = 0; v < 4; v++) to[v] = f(((Vector *)a)[v], ((Vector *)b)[v], ((Vector *)c)[v]);
+            a += a_step, b += b_step, c += c_step;
+        }
+        return true;
+    };
+#define IN_FOURS(NAME, VALUE) \
+    case NAME: return all([](Vector a, Vector b, Vector c) { return VALUE; });
+    switch (operation) {
+        IN_FOURS(COPY, a)
+        IN_FOURS(ADD, a + b)
+        IN_FOURS(SUB, a - b)
+        IN_FOURS(MUL, a * b)
+        IN_FOURS(LERP, lerp(a, b, c))
+        IN_FOURS(TANH, tanh_of(a))
+    }
+    return false;
+}
+
 // `n` elements of such an instruction, whose operands begin `at`.
 static void one_row(const Instruction &it, char *const *at, i64 n) {
+    alignas(64) Vector copies[3][4], last[4];
+    const float *in[3];
+    i64 step[3] = {};
+    for (int o = 0; o < 3; o++) {
+        in[o] = (float *)copies[o];
+        if (o + 1 >= it.count) continue;
+        if (it.operand[o + 1].stride[3])
+            in[o] = (float *)at[o + 1], step[o] = 4 * LANES;
+        else
+            UNROLLED for (int v = 0; v < 4; v++) copies[o][v] = splat(*(float *)at[o + 1]);
+    }
+    float *const out = (float *)at[0];
+    i64 done = n - n % (4 * LANES);
+    if (!done || !in_fours(it.operation, out, in, step, done)) done = 0;
+    if (done == n) return;
     const i64 rest = n % LANES, whole = n - rest;
-    alignas(64) Vector spare[4];
-    Rows<float> r = {1, whole};
-    for (int o = 0; o < it.count; o++) {
-        r.at[o] = (float *)at[o];
-        if ((r.one[o] = o && !it.operand[o].stride[3])) spare[o] = splat(*r.at[o]), r.at[o] = (float *)&spare[o];
-    }
-    if (whole) apply<Vector>(it.operation, r);
+    Rows<float> r = {1, whole - done, {out + done}};
+    for (int o = 0; o < 3; o++) r.at[o + 1] = (float *)in[o] + (step[o] ? done : 0), r.one[o + 1] = !step[o];
+    if (r.n) apply<Vector>(it.operation, r);
     if (!rest) return;
-    for (int o = 0; o < it.count; o++) {
-        if (o && !r.one[o]) spare[o] = first_lanes(r.at[o] + whole, rest);
-        r.at[o] = (float *)&spare[o];
-    }
-    r.n = LANES;
+    for (int o = 0; o < 3; o++)
+        if (step[o]) last[o + 1] = first_lanes(in[o] + whole, rest), r.at[o + 1] = (float *)&last[o + 1];
+    r.n = LANES, r.at[0] = (float *)last;
     apply<Vector>(it.operation, r);
-    store_lanes((float *)at[0] + whole, spare[0], rest);
+    store_lanes(out + whole, last[0], rest);
 }

@@ -1,59 +1,4 @@
-// Matrix products. The sizes are batch, rows, columns and depth. The operands are the output, left, right,
-// any two
-// tables of offsets, and a bias or what a slope reads. Each result is summed in order of depth, however the work is divided.
-
-constexpr int DEPTH = 256, WIDTH = MOST_VECTORS * LANES, ROWS_AT_ONCE = 22 * ROWS;
-alignas(64) static const float ZEROS[WIDTH] = {};  // for an operand that is left out
-
-struct Matrix {
-    char *first;
-    i64 down, across;
-    char *at(i64 row, i64 column) const { return first + row * down + column * across; }
-    float &operator()(i64 row, i64 column) const { return *(float *)at(row, column); }
-    Matrix from(i64 row, i64 column) const { return {at(row, column), down, across}; }
-};
-
-struct Product {
-    Matrix out, left, right, bias, beside;
-    i64 rows, columns, depth;
-    int finish;
-    const int *row_at, *depth_at;  // for MATMUL_OF_WINDOWS: left's offsets, in place of strides
-};
-
-static Product product_in(const Instruction &it, Slots slots, i64 batch) {
-    auto matrix = [&](int o, int down, int across) -> Matrix {
-        const Operand &own = it.operand[o];
-        return {address(own, slots) + batch * own.stride[0], own.stride[down], own.stride[across]};
-    };
-    const int needed = it.operation == MATMUL_OF_WINDOWS ? 5 : 3;
-    const Matrix none = {(char *)ZEROS, 0, 0}, last = it.count > needed ? matrix(needed, 1, 2) : none;
-    auto table = [&](int o) { return o < needed ? (const int *)address(it.operand[o], slots) : nullptr; };
-    const bool is_bias = it.finish <= RELU;
-    return {matrix(0, 1, 2), matrix(1, 1, 3), matrix(2, 3, 2), is_bias ? last : none, is_bias ? none : last,
-            it.size[1], it.size[2], it.size[3], it.finish, table(3), table(4)};
-}
-
-INLINE int vectors_for(i64 columns) { return columns > 2 * LANES ? MOST_VECTORS : columns > LANES ? 2 : 1; }
-
-// A dense copy, whose rows are padded with zeros to `width` floats.
-static Lines packed(float *to, i64 width, const Matrix &from, i64 rows, i64 columns) {
-    i64 row = 0;
-    if (columns < width) __builtin_memset(to, 0, 4 * rows * width);
-    if (from.across == 4 && columns == width)
-        for (; row < rows; row++)
-            for (i64 c = 0; c < width; c += LANES) *(Vector *)&to[row * width + c] = *(Vector *)from.at(row, c);
-    if (from.down == 4 && columns % 4 == 0)
-        for (; row + 4 <= rows; row += 4)
-            for (i64 c = 0; c < columns; c += 4) {
-                Four square[4];
-                UNROLLED for (int i = 0; i < 4; i++) square[i] = *(Four *)from.at(row, c + i);
-                transpose(square);
-                UNROLLED for (int i = 0; i < 4; i++) *(Four *)&to[(row + i) * width + c] = square[i];
-            }
-    for (; row < rows; row++)
-        for (i64 c = 0; c < columns; c++) to[row * width + c] = from(row, c);
-    return {(char *)to, 4 * width};
-}
+// Matrix products, in blocks that suit the caches.
 
 // For a left matrix that is dense down its columns: each tile's rows, side by side at each depth.
 static void pack_columns(float *to, const Matrix &left, i64 rows, i64 depth) {
@@ -113,7 +58,7 @@ static void shallow_product(const Product &p, const float *packed_left) {
                 if (packed_left)
                     tile.left[r] = (char *)(packed_left + i * p.depth + own);
                 else
-                    tile.left[r] = p.row_at ? p.left.first + p.row_at[i + own] : p.left.at(i + own, 0);
+                    tile.left[r] = p.left_row(i + own);
             }
             for (i64 j = first, index = 0; j < end; j += WIDTH, index++) {
                 tile.right = right[index];
@@ -130,7 +75,8 @@ static void matmul(const Instruction &it, Slots slots) {
         const Product whole = product_in(it, slots, batch);
         // Columns that lie far apart would crowd into a few of the cache's sets.
         const bool packs = whole.left.down == 4 && whole.left.across > 256 && whole.columns > 4 * WIDTH;
-        const i64 most_rows = packs ? ROWS_AT_ONCE : 2 * ROWS_AT_ONCE;
+        const bool has_rows = whole.left_offset(1 % whole.depth) - whole.left_offset(0) == 4;
+        const i64 most_rows = packs || (it.may_be_sparse && !has_rows) ? ROWS_AT_ONCE : 2 * ROWS_AT_ONCE;
         for (i64 i = 0; i < whole.rows; i += most_rows)
             for (i64 k = 0; k < whole.depth; k += DEPTH) {
                 const Product part = {
@@ -146,6 +92,7 @@ static void matmul(const Instruction &it, Slots slots) {
                     whole.row_at ? whole.row_at + i : nullptr,
                     whole.row_at ? whole.depth_at + k : nullptr,
                 };
+                if (it.may_be_sparse && sparse_product(part, packed_left)) continue;
                 if (packs) pack_columns(packed_left, part.left, part.rows, part.depth);
                 shallow_product<PAIRS>(part, packs ? packed_left : nullptr);
             }

@@ -33,6 +33,26 @@ static void reduce(const Instruction &it, Slots slots) {
     });
 }
 
+// The commonest reduction: the sum of one dense row of floats, as for a mean or a norm.
+static bool summed_row(const Instruction &it, Slots slots) {
+    const Operand &out = it.operand[0], &in = it.operand[2];
+    const bool is_one = it.size[0] == 1 && it.size[1] == 1 && it.size[2] == 1 && it.size[3] > 1;
+    if (!is_one || it.operation != ADD || out.stride[3] || in.stride[3] != 4) return false;
+    if (out.type != FLOAT32 || in.type != FLOAT32) return false;
+    const float *values = (float *)address(in, slots);
+    double total = *(float *)address(out, slots);  // of blocks, which keeps a long sum precise
+    for (i64 i = 0, n = it.size[3]; i < n;) {
+        Vector sums[4] = {};
+        for (const i64 end = smaller<i64>(n, i + BLOCK); i + 4 * LANES <= end; i += 4 * LANES)
+            UNROLLED for (int v = 0; v < 4; v++) sums[v] += ((Vector *)(values + i))[v];
+        const Four parts = folded((sums[0] + sums[1]) + (sums[2] + sums[3]));
+        total += (parts[0] + parts[1]) + (parts[2] + parts[3]);
+        for (const bool is_last = n - i < 4 * LANES; is_last && i < n; i++) total += values[i];
+    }
+    *(float *)address(out, slots) = total;
+    return true;
+}
+
 template <class V, class T>
 static void arithmetic(const Instruction &it, Slots slots) {
     bool reduces = false;

@@ -9,12 +9,14 @@
 #include "indexed.h"
 #include "layer_norm.h"
 #include "tiles.h"
+#include "matrices.h"
+#include "sparse.h"
 #include "products.h"
 #include "pool.h"
 // clang-format on
 
 // Returns whether every index was within its tensor.
-static bool perform(const Instruction &it, Slots slots) {
+static bool perform(const Instruction &it, Slots slots, bool is_whole) {
     switch (it.operation) {
         case CHAIN: chain(&it + 1, it.members, slots, 0, it.size[3]); return true;
         case MATMUL:
@@ -27,6 +29,7 @@ static bool perform(const Instruction &it, Slots slots) {
         case SCATTER:
         case SCATTER_ADD: return indexed(it, slots);
     }
+    if (is_whole && summed_row(it, slots)) return true;  // a part must sum as it does within the whole
     if (is_one_row(it)) {
         char *at[4];
         for (int o = 0; o < it.count; o++) at[o] = address(it.operand[o], slots);
@@ -69,7 +72,7 @@ static void perform_part(const void *given, int part, int parts) {
     Instruction own = it;
     own.size[axis] = end - first;
     for (int o = 0; o < own.count; o++) own.operand[o].offset += first * own.operand[o].stride[axis];
-    perform(own, slots);
+    perform(own, slots, false);
 }
 
 extern "C" bool run(const Instruction *table, i64 count, Slots slots, int threads) {
@@ -79,7 +82,7 @@ extern "C" bool run(const Instruction *table, i64 count, Slots slots, int thread
         const Job job = {*it, slots};
         if (const int parts = smaller(it->most_parts, team.threads); parts > 1)
             team.share({perform_part, &job, parts});
-        else if (!perform(*it, slots))
+        else if (!perform(*it, slots, true))
             return false;
     }
     return true;

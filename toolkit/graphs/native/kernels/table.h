@@ -27,6 +27,7 @@ struct Instruction {
     int operation, type, count, size[DIMENSIONS];
     int limit, step;  // of an index
     int finish;       // what a product does to its results: COPY, RELU, RELU_SLOPE or TANH_SLOPE
+    int may_be_sparse;  // whether a ReLU made its left matrix
     int members;      // of a chain: how many of the instructions that follow are its own
     int start;        // of a member: where along its chain it begins
     int most_parts;   // that are worth a thread each

@@ -15,7 +15,7 @@ template <class T>
 INLINE T pick(bool yes, T a, T b) {
     return yes ? a : b;
 }
-INLINE Vector pick(Bits yes, Vector a, Vector b) { return (Vector)((yes & (Bits)a) | (~yes & (Bits)b)); }
+INLINE Vector pick(Bits yes, Vector a, Vector b) { return yes ? a : b; }
 template <class T>
 INLINE T larger(T a, T b) {
     return pick(a > b, a, pick(a != a, a, b));
@@ -69,6 +69,11 @@ BY_LIBM(log1p, (a))
 BY_LIBM(expm1, (a))
 BY_LIBM(pow, (a, b))
 
+template <class V>
+INLINE V lerp(V a, V b, V weight) {
+    const auto is_near_a = weight < 0.5f;  // as in torch, so that both ends are exact
+    return pick(is_near_a, a, b) + pick(is_near_a, weight, weight - 1) * (b - a);
+}
 template <class V>
 INLINE V relu(V x) {
     return pick(x <= V{}, V{}, x);  // NaN stays
