@@ -64,7 +64,8 @@ def steady(rounds):
     )
     for work, result in results.items():
         total, envs = (
-            statistics.median(1e6 / r["fps"] for r in result[side]) for side in ("inline", "envs alone, on one core")
+            statistics.median(1e6 / r["fps"] for r in result[side])
+            for side in ("inline", "envs alone, on one core")
         )
         collecting, learning = (
             statistics.median(1e6 * r[part] / (work.batches * work.batch) for r in result["inline"])

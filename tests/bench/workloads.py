@@ -24,7 +24,7 @@ LANDER = Workload("LunarLander-v3", "LunarLander-v3", 16, 256, 64, 4, batches=4)
 WALKER = Workload("BipedalWalker-v3", "BipedalWalker-v3", 16, 256, 64, 10, batches=3)
 A2C = Workload("A2C, CartPole-v1", "CartPole-v1", 8, 5, 40, 1, batches=500, kind="a2c")
 LSTM = CARTPOLE._replace(name="LSTM PPO, CartPole-v1", batches=15, kind="lstm")
-PONG = Workload("CNN PPO, Pong", "ALE/Pong-v5", 8, 128, 256, 4, batches=2, kind="cnn")
+PONG = Workload("CNN PPO, Pong", "ALE/Pong-v5", 8, 128, 256, 4, batches=4, kind="cnn")
 SAC = Workload("SAC, Pendulum-v1", "Pendulum-v1", 1, 64, 256, 1, batches=12, kind="sac")
 NARROW_SAC = SAC._replace(name="SAC, 64x64, minibatch 128", minibatch=128, batches=48, width=64)
 SMALLEST_SAC = NARROW_SAC._replace(name="SAC, 64x64, minibatch 100", minibatch=100)  # RLtools' own

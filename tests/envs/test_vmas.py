@@ -34,7 +34,9 @@ def test_each_agent_gets_what_vmas_gives_it_and_a_time_limit_is_no_termination(c
         observations, rewards, *_ = theirs.step(given)
         step = ours.step(actions)
         for index, name in enumerate(spaces.agents):
-            np.testing.assert_array_equal(step.observations[f"observation/{name}/observation"], observations[name])
+            np.testing.assert_array_equal(
+                step.observations[f"observation/{name}/observation"], observations[name]
+            )
             np.testing.assert_array_equal(step.observations[REWARDS][:, index], rewards[name])
         assert step.truncated.tolist() == [number == 4] * 3
         assert (step.observations[TRUNCATED] == (number == 4)).all()

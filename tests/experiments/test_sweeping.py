@@ -86,7 +86,9 @@ def test_trials_share_the_cores_and_the_cards(monkeypatch):
     monkeypatch.setattr(machines, "usable_cpus", lambda: 8)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     assert machines.placements([small_config()], None, 20) == [{"cores": 1}] * 8
-    assert machines.placements([small_config(collector="async")], None, 20) == [{"cores": 1, "workers": 1}] * 8
+    assert (
+        machines.placements([small_config(collector="async")], None, 20) == [{"cores": 1, "workers": 1}] * 8
+    )
     assert machines.placements([small_config(collector="async")], None, 2) == [{"cores": 4, "workers": 4}] * 2
     assert machines.placements([small_config(workers=4)], None, 20) == [{"cores": 4}] * 2
     assert machines.placements([a3c.Config()], None, 20) == [{"cores": 8}]

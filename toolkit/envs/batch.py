@@ -191,7 +191,9 @@ class EnvBatch:
     def _require_usable(self, arrays: Arrays, acting: np.ndarray | bool) -> None:
         """Stop on numbers that are not finite, or a mask that leaves an `acting` env no action."""
         for key, array in arrays.items():
-            if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:  # `all` is slower
+            if (
+                array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size
+            ):  # `all` is slower
                 row = int(np.argwhere(~np.isfinite(array))[0, 0])
                 raise FloatingPointError(self._blame(row, f"a NaN or infinite {key}"))
         for key, (low, high) in self.spaces.discrete_ranges.items():

@@ -46,7 +46,9 @@ class EnvFacts:
             normalizes_observations=normalizes_observations(getattr(trial.unwrapped, "vector", trial)),
             draws="rgb_array" in trial.metadata.get("render_modes", ()),
             is_simulator=isinstance(vector, VectorFromSimulator),
-            privileged_keys=tuple(key for key in groups if key.startswith(("critic", "privileged", "teacher"))),
+            privileged_keys=tuple(
+                key for key in groups if key.startswith(("critic", "privileged", "teacher"))
+            ),
         )
 
 

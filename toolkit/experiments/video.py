@@ -24,8 +24,8 @@ from toolkit.parallel.isolation import env_code, process_kept
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.parallel.watchdog import beat
 from toolkit.run.evaluation import STEP_LIMIT
-from toolkit.run.threads import torch_threads
 from toolkit.run.loading import open_to_play, with_own_code
+from toolkit.run.threads import torch_threads
 from toolkit.store.folder import open_checkpoint
 
 _SHORTEST_SIDE, _MOST_GIF_FRAMES, _MOST_GIF_FPS, _SHOWN_STEPS = 256, 3_000, 50, 60

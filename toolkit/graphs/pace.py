@@ -3,9 +3,11 @@
 import time
 from collections.abc import Iterator
 
-_TRIAL_SECONDS, _TRIAL_CALLS = 0.02, 4
+_TRIAL_SECONDS, _TRIAL_CALLS = 0.02, 2
 _TRIALS_A_SPELL = 40
-_WORTHWHILE = 0.9  # more threads must take at most this share of the time
+# More threads are kept if they take at most this share of the time. Between short calls they spin. A trial of
+# long calls may fall in a moment when workers had the cores, and then shows no gain.
+_SHORT_CALL, _WORTHWHILE_IF_SHORT, _WORTHWHILE_IF_LONG = 0.02, 0.9, 1.2
 
 _allowed = 1
 
@@ -45,13 +47,16 @@ class Pace:
 
     def _spells(self) -> Iterator[tuple[int, int]]:
         """Each one's threads, and its length in trials."""
-        length = 4
+        length = _TRIALS_A_SPELL // 4  # a run's first calls are slow, and may mislead
         while True:
-            most = min(self._useful, _allowed)
+            while (most := min(self._useful, _allowed)) == 1:
+                yield 1, 1
             best, least_seconds = 1, float("inf")
             for threads in [*(2**power for power in range((most - 1).bit_length())), most]:
                 yield threads, 1
-                if (seconds := self._seconds / self._calls) < _WORTHWHILE * least_seconds:
+                seconds = self._seconds / self._calls
+                share = _WORTHWHILE_IF_SHORT if seconds < _SHORT_CALL else _WORTHWHILE_IF_LONG
+                if seconds < share * least_seconds:
                     best, least_seconds = threads, seconds
             yield best, length
             length = min(2 * length, _TRIALS_A_SPELL)

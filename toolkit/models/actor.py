@@ -13,6 +13,7 @@ from toolkit.graphs import Mode, compiled, undisturbed
 from toolkit.graphs.gpu import GpuOptions, download, upload
 from toolkit.models.decider import Decider, Tensors
 from toolkit.models.distribution import choose, choose_tensors, draw_noise, draw_noise_tensors
+from toolkit.models.networks.encoders import Convolutions
 from toolkit.spaces import MASK, Arrays
 
 
@@ -34,8 +35,9 @@ class Actor:
             decision = agent.decide(dict(zip(keys, tensors, strict=True)), sample=True)
             return tuple(decision), list(decision.values())
 
-        # A graph pays where TensorDicts and distributions cost more than the network.
-        traces = gpu.compiles and not agent.gives_outputs
+        # A graph pays where TensorDicts and distributions cost more than the network, and for convolutions.
+        convolves = self._device.type == "cpu" and any(isinstance(x, Convolutions) for x in agent.modules())
+        traces = self._traces = gpu.compiles and (convolves or not agent.gives_outputs)
         mode = Mode(["cpu"] if traces else [], gpu.cuda_graphs, traces=traces)
         self._graph = compiled(sample, mode, subject="The policy" if gpu.reports else None)
 
@@ -115,7 +117,7 @@ class Actor:
         if self._captures:  # a graph has one shape, and the server asks for any number of rows
             inputs = {key: np.resize(array, (self._envs, *array.shape[1:])) for key, array in inputs.items()}
         # Inference mode is faster, but a graph that is made in it can break the learner's later one.
-        has_graph = self._captures or not self._agent.gives_outputs
+        has_graph = self._captures or self._traces or not self._agent.gives_outputs
         with torch.no_grad() if has_graph else torch.inference_mode():
             decision = download(self._decide(self._upload(inputs), seed))
         # Copies, because an output may be a view of a weight.

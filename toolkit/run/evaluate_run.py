@@ -7,9 +7,9 @@ from typing import Any, Literal
 from toolkit.config.fields import Setting
 from toolkit.parallel.isolation import process_kept
 from toolkit.run.evaluation import play_episodes
-from toolkit.run.threads import torch_threads
 from toolkit.run.loading import Code, open_to_play, with_own_code
 from toolkit.run.recorded_steps import Recording
+from toolkit.run.threads import torch_threads
 from toolkit.store.folder import open_checkpoint
 
 

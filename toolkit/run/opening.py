@@ -21,7 +21,9 @@ def require_kind(config: BaseConfig, env: EnvSource) -> None:
             f"{env.name} has several agents, and {config.recipe} trains one. Use the recipe mappo."
         )
     if trains_team and not has_agents:
-        raise InputError(f"{config.recipe} needs an env with several agents, and {env.name} has one. Use ppo.")
+        raise InputError(
+            f"{config.recipe} needs an env with several agents, and {env.name} has one. Use ppo."
+        )
 
 
 def claim_folder(config: BaseConfig, env: EnvSource, held: ExitStack) -> RunFolder:

@@ -1,6 +1,7 @@
 """The life of one training run."""
 
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -195,6 +196,7 @@ class Run:
                 writer.after_batch(state.counters.owed_since, self._is_over())
         self._collecting.collector = collector
         expects_old_episodes = self.frames > 0 and self.ranks.rank == 0
+        learned = math.inf
         while self._goes_on():
             began = time.perf_counter()
             # So that a recipe which draws from NumPy or Python resumes exactly, on every rank.
@@ -209,6 +211,7 @@ class Run:
             if to_device:
                 batch = upload(batch, self.device, self._config.pin_memory)
             arrived = time.perf_counter()
+            self._threads.share_cores(arrived - began, learned)
             self._in_hand = shares
             self._ending.may_have_trained = self._ending.is_in_update = True
             if len(batch):
@@ -216,9 +219,8 @@ class Run:
             state.metrics.add_episodes([episode for share in shares for episode in share.episodes])
             yield batch
             self._normalizer_check.after_batch()
-            waited, learned = arrived - began, time.perf_counter() - arrived
-            self._threads.after_batch(waited, learned)
-            self.log(collected.metrics, collect_s=waited, learn_s=learned)
+            learned = time.perf_counter() - arrived
+            self.log(collected.metrics, collect_s=arrived - began, learn_s=learned)
             self._after_batch()
 
     def __enter__(self) -> Self:

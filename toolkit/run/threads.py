@@ -46,8 +46,8 @@ class Threads:
         finally:
             allow_threads(before)
 
-    def after_batch(self, waited: float, learned: float) -> None:
-        """If batches are ready before the learner is, its workers have cores to spare."""
+    def share_cores(self, waited: float, learned: float) -> None:
+        """If a batch was ready about when the last was learnt, the workers have cores to spare."""
         allow_threads(self._most if waited < _SHORT_WAIT * learned else self._beside_workers)
 
 

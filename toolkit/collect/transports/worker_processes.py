@@ -4,6 +4,7 @@ Upstream starts the workers and carries their batches, in shared memory. The res
 """
 
 import multiprocessing.util
+import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from queue import Empty
@@ -21,6 +22,8 @@ from toolkit.models import Agent
 from toolkit.parallel import forkserver
 from toolkit.parallel.processes import Children
 from toolkit.parallel.weights import WeightVersions
+
+_BEHIND_THE_LEARNER = 5  # it is one process, and all the workers wait for its weights
 
 
 class Processes:
@@ -134,6 +137,7 @@ class _InProcess(Collector):
         self._given, self._link = create_env_kwargs, create_env_kwargs["link"]
         self._link.attach()
         self._link.plays()
+        os.nice(_BEHIND_THE_LEARNER)
         self._use_buffers = self.closed = True
 
     def __iter__(self) -> Iterator[TensorDict]:

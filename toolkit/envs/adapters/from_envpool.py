@@ -22,7 +22,9 @@ class PoolVector(VectorEnv):
         import envpool
 
         if name not in (known := envpool.list_all_envs()):
-            raise InputError(f"EnvPool has no {name}.{suggest(name, known)} Check --env, or leave out --env-backend.")
+            raise InputError(
+                f"EnvPool has no {name}.{suggest(name, known)} Check --env, or leave out --env-backend."
+            )
         threads = 1 if multiprocessing.parent_process() else 0  # a worker has one core; 0 takes them all
         self._options = {"task_id": name, "num_envs": size, "num_threads": threads, **kwargs}
         self.render_mode = kwargs.get("render_mode")
@@ -70,6 +72,10 @@ def _with_true_bounds(space: Any) -> spaces.Space:
     """For no lower bound, EnvPool writes the least positive number."""
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(name, _with_true_bounds(part)) for name, part in space.items()])
-    if isinstance(space, spaces.Box) and space.dtype.kind == "f" and (space.low == np.finfo(space.dtype).tiny).all():
+    if (
+        isinstance(space, spaces.Box)
+        and space.dtype.kind == "f"
+        and (space.low == np.finfo(space.dtype).tiny).all()
+    ):
         return spaces.Box(-np.inf, np.inf, space.shape, space.dtype.type)
     return space

@@ -67,7 +67,10 @@ class TeamFromTorchRL(VectorEnv):
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         for group, names in self._groups.items():
             agents = self._state[group].unbind(1)
-            acting = [own.copy().set("action", self._action(n, actions)) for n, own in zip(names, agents, strict=True)]
+            acting = [
+                own.copy().set("action", self._action(n, actions))
+                for n, own in zip(names, agents, strict=True)
+            ]
             self._state.set(group, LazyStackedTensorDict.maybe_dense_stack(acting, 1))
         with self._own_generators():
             stepped = self._env.step(self._state)
@@ -147,7 +150,9 @@ def _names(env: EnvBase, group: str) -> list[str]:
 
 
 def _require_usable(env: EnvBase, size: int) -> None:
-    if tuple(env.batch_size) != (size,) or set(env.action_keys) != {(own, "action") for own in groups_of(env)}:
+    if tuple(env.batch_size) != (size,) or set(env.action_keys) != {
+        (own, "action") for own in groups_of(env)
+    }:
         raise InputError(
             "A TorchRL env with several agents must have the batch size (num_envs,), and each group's actions "
             "under (group, 'action')."

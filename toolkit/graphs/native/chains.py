@@ -31,7 +31,9 @@ class Chain:
 
     def depends_on(self, step: Step) -> bool:
         """Whether their order matters."""
-        return any(own in self.writes for own in step.reads) or any(own in self._origins for own in step.writes)
+        return any(own in self.writes for own in step.reads) or any(
+            own in self._origins for own in step.writes
+        )
 
     def take(self, step: Instruction) -> bool:
         """Add it, if each element that it shares with a member lies at the same place of the chain."""

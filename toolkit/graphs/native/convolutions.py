@@ -56,34 +56,50 @@ class Convolutions(Emitter):
             if known and known.divisor == 1 and result.dtype in (torch.uint8, torch.float32):
                 self._pixels[memory_of(result)] = _Pixels(result, known.source)
         elif known and operation is aten.div_.Tensor and isinstance(arguments["other"], int | float):
-            self._pixels[memory_of(result)] = _Pixels(result, known.source, known.divisor * arguments["other"])
+            self._pixels[memory_of(result)] = _Pixels(
+                result, known.source, known.divisor * arguments["other"]
+            )
 
-    def aten_convolution(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *how: Any) -> None:
+    def aten_convolution(
+        self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *how: Any
+    ) -> None:
         stride = _require_plain(out, *how)
         windows, order = _windows(self._in_one_pass(x), weight, stride)
         filters = self._dense_copy(weight.permute(*order, 0)).flatten(0, 2)
         self._product_of_windows(_by_pixel(out), windows, filters, bias)
 
     def convolution_backward(
-        self, results: Sequence[Tensor | None], gradient: Tensor, x: Tensor, weight: Tensor, _: Any, *rest: Any
+        self,
+        results: Sequence[Tensor | None],
+        gradient: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        _: Any,
+        *rest: Any,
     ) -> None:
         *how, wanted = rest
         if x.ndim == 4 and _has_channels_last(x) and not _has_channels_last(gradient):
             gradient = self._dense_copy(gradient.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
         stride = _require_plain(gradient, *how)
-        for_x, for_weight, for_bias = (own if is_so else None for own, is_so in zip(results, wanted, strict=True))
+        for_x, for_weight, for_bias = (
+            own if is_so else None for own, is_so in zip(results, wanted, strict=True)
+        )
         if for_x is not None:
             self._gradient_of_input(for_x, gradient, weight, stride)
         if for_weight is not None:
             windows, order = _windows(self._in_one_pass(x), weight, stride)
             by_tap = for_weight.permute(*order, 0)
             sums = self._scratch(by_tap.shape, torch.float32)
-            self._product_of_windows(sums.flatten(0, 2), windows.permute(3, 4, 5, 0, 1, 2), _by_pixel(gradient))
+            self._product_of_windows(
+                sums.flatten(0, 2), windows.permute(3, 4, 5, 0, 1, 2), _by_pixel(gradient)
+            )
             self._map(by_tap, "copy", sums)
         if for_bias is not None:
             self._fold("add", _by_pixel(gradient), 0, for_bias)
 
-    def _gradient_of_input(self, out: Tensor, gradient: Tensor, weight: Tensor, stride: Sequence[int]) -> None:
+    def _gradient_of_input(
+        self, out: Tensor, gradient: Tensor, weight: Tensor, stride: Sequence[int]
+    ) -> None:
         """One product for each block of places that the same taps reach, so that none multiplies by padding."""
         axes = zip(out.shape[2:], gradient.shape[2:], weight.shape[2:], stride, strict=True)
         for down, across in itertools.product(*(_stretches(*axis) for axis in axes)):
@@ -93,7 +109,9 @@ class Convolutions(Emitter):
                 self._map(block, "copy", 0)
                 continue
             filters = self._scratch(taps.shape, torch.float32)
-            for row, column in itertools.product(*map(range, taps.shape[:2])):  # a later tap has an earlier output
+            for row, column in itertools.product(
+                *map(range, taps.shape[:2])
+            ):  # a later tap has an earlier output
                 self._map(filters[row, column], "copy", taps[-1 - row, -1 - column])
             reached = gradient[:, :, down.first_output :, across.first_output :]
             windows = reached.unfold(2, taps.shape[0], 1).unfold(3, taps.shape[1], 1)
@@ -102,7 +120,9 @@ class Convolutions(Emitter):
             self._product_of_windows(sums.flatten(0, 2), windows, filters.flatten(0, 2))
             self._map(block, "copy", sums)
 
-    def _product_of_windows(self, out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> None:
+    def _product_of_windows(
+        self, out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None
+    ) -> None:
         """The first three dimensions of `left` are its rows, and the other three its depth."""
         operands = [
             Operand.of(out, (0, *out.stride(), 0)),
@@ -138,7 +158,9 @@ def _require_plain(
 ) -> Sequence[int]:
     is_plain = not (any(padding) or is_transposed) and set(dilation) == {1} and groups == 1
     has_layout = result.ndim == 4 and _has_channels_last(result)
-    if not (is_plain and has_layout and len(stride) == 2 and result.dtype == torch.float32 and result.numel()):
+    if not (
+        is_plain and has_layout and len(stride) == 2 and result.dtype == torch.float32 and result.numel()
+    ):
         raise Unsupported
     return stride
 

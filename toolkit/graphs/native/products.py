@@ -65,7 +65,11 @@ def _joined(product: Instruction, reader: Instruction) -> Instruction | None:
 def _on_axes_of(product: Instruction, sizes: Sequence[int], read: Operand, other: Operand) -> Operand | None:
     """`other` is visited in step with `read`, which is the result. None if no strides can say so."""
     result = product.operands[0]
-    if read.offset or result.offset or not math.prod(sizes) == math.prod(product.sizes[:3]) == result.capacity:
+    if (
+        read.offset
+        or result.offset
+        or not math.prod(sizes) == math.prod(product.sizes[:3]) == result.capacity
+    ):
         return None
     strides = []
     for size, stride in zip(product.sizes, result.strides, strict=True):
@@ -89,7 +93,9 @@ def arranged(steps: Sequence[Step]) -> list[Step]:
         if own.operation == "copy" and own.reads[0] in sparse:
             sparse.update(own.writes)
     turned = [_turned_best_way(step) for step in steps]
-    return [step._replace(may_be_sparse=True) if _has_zeros_to_skip(step, sparse) else step for step in turned]
+    return [
+        step._replace(may_be_sparse=True) if _has_zeros_to_skip(step, sparse) else step for step in turned
+    ]
 
 
 def _has_zeros_to_skip(step: Step, sparse: Collection[int]) -> TypeGuard[Instruction]:
@@ -105,7 +111,11 @@ def _turned_best_way(step: Step) -> Step:
     for way in sorted(ways, key=lambda own: own.sizes[2]):
         _, _, columns, depth = way.sizes
         is_dense = way.operands[1].strides[3] == 1 and depth % LONG_ROW == 0
-        if step.operation == "matmul" and is_dense and columns <= min(_MOST_COLUMNS_TO_DOT, _MOST_DOTTED / depth):
+        if (
+            step.operation == "matmul"
+            and is_dense
+            and columns <= min(_MOST_COLUMNS_TO_DOT, _MOST_DOTTED / depth)
+        ):
             return way._replace(operation="dots")
     return min(ways, key=_cycles)
 

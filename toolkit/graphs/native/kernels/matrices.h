@@ -5,6 +5,7 @@
 constexpr int DEPTH = 256, WIDTH = MOST_VECTORS * LANES, ROWS_AT_ONCE = 22 * ROWS;
 alignas(64) static const float ZEROS[64] = {};  // for an operand that is left out
 
+// These are passed by value, or the compiler would read their fields again after each store.
 struct Matrix {
     char *first;
     i64 down, across;
@@ -39,7 +40,7 @@ static Product product_in(const Instruction &it, Slots slots, i64 batch) {
 INLINE int vectors_for(i64 columns) { return columns > 2 * LANES ? MOST_VECTORS : columns > LANES ? 2 : 1; }
 
 // A dense copy, whose rows are padded with zeros to `width` floats.
-static Lines packed(float *to, i64 width, const Matrix &from, i64 rows, i64 columns) {
+static Lines packed(float *to, i64 width, const Matrix from, i64 rows, i64 columns) {
     i64 row = 0;
     if (columns < width) __builtin_memset(to, 0, 4 * rows * width);
     if (from.across == 4 && columns == width)

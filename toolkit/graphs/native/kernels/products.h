@@ -1,7 +1,7 @@
 // Matrix products, in blocks that suit the caches.
 
 // For a left matrix that is dense down its columns: each tile's rows, side by side at each depth.
-static void pack_columns(float *to, const Matrix &left, i64 rows, i64 depth) {
+static void pack_columns(float *to, const Matrix left, i64 rows, i64 depth) {
     for (i64 k = 0; k < depth; k++) {
         i64 row = 0;
         for (; row + ROWS <= rows; row += ROWS)
@@ -16,7 +16,7 @@ INLINE void tile_at(const Product &p, Tile &tile, i64 row, i64 column, i64 rows,
     const int vectors = vectors_for(columns), height = rows > FEW_ROWS ? ROWS : FEW_ROWS;
     const bool is_whole = rows == height && columns == vectors * LANES;
     alignas(64) float spare[3][ROWS * WIDTH];
-    auto lines = [&](const Matrix &matrix, float *copy) -> Lines {
+    auto lines = [&](const Matrix &matrix, float *copy) __attribute__((always_inline)) -> Lines {
         if (is_whole && matrix.across == 4) return {matrix.at(row, column), matrix.down};
         if (!matrix.down) return {packed(copy, vectors * LANES, matrix.from(0, column), 1, columns).at, 0};
         __builtin_memset(copy, 0, sizeof spare[0]);
@@ -33,7 +33,7 @@ INLINE void tile_at(const Product &p, Tile &tile, i64 row, i64 column, i64 rows,
 
 // At most DEPTH deep. As much of `right` as fits the nearest cache is used for all rows before the next.
 template <bool PAIRS>
-static void shallow_product(const Product &p, const float *packed_left) {
+static void shallow_product(const Product p, const float *packed_left) {
     alignas(64) float panels[DEPTH * WIDTH];
     const i64 together = DEPTH / p.depth * WIDTH;
     // With few rows, each number of `right` is read only once.

@@ -4,7 +4,7 @@
 #ifdef __AVX2__
 typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
 constexpr int SIDE = 64;  // of the square of `right` that is in use; also the bits of a mask
-constexpr float MOST_DENSITY = LANES == 8 ? 0.7f : 0.3f;  // past it, the dense product is as fast
+constexpr float MOST_DENSITY = LANES == 8 ? 0.6f : 0.25f;  // past it, the dense product is as fast
 
 INLINE unsigned long long nonzero_bits(const float *values, i64 n) {
     unsigned long long bits = 0;
@@ -24,7 +24,7 @@ static bool has_dense_rows(const Product &p) {
 }
 
 // Copies `left` into rows of DEPTH floats, if it is dense down each four rows.
-static bool transposed_left(float *to, const Product &p) {
+static bool transposed_left(float *to, const Product p) {
     if (p.rows % 4 || p.depth % 4 || p.rows > ROWS_AT_ONCE) return false;
     for (i64 row = 0; row < p.rows; row++)
         if (row % 4 && p.left_row(row) != p.left_row(row - 1) + 4) return false;
@@ -40,7 +40,7 @@ static bool transposed_left(float *to, const Product &p) {
 }
 
 // Returns false, with nothing written, if `p` does not suit it. `spare` has room for a transposed left.
-static bool sparse_product(const Product &p, float *spare) {
+static bool sparse_product(const Product p, float *spare) {
     const bool has_bias = p.bias.first != (char *)ZEROS;
     if (p.columns % SIDE || p.out.across != 4 || (has_bias && p.bias.across != 4)) return false;
     if (p.finish > RELU && p.beside.across != 4) return false;

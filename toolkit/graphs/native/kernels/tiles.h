@@ -44,7 +44,7 @@ INLINE Vector multiply_add(Vector sum, const char *left, Vector right) {
 #define EACH_SUM UNROLLED for (int r = 0; r < HEIGHT; r++) UNROLLED for (int v = 0; v < VECTORS; v++)
 
 template <int HEIGHT, int VECTORS, bool PAIRS>
-static void multiply(const Tile &tile) {
+__attribute__((noinline)) static void multiply(const Tile &tile) {  // it needs every register
     Vector sums[HEIGHT][VECTORS], loaded[VECTORS];
     const Lines from = tile.from;
     EACH_SUM sums[r][v] = from[r][v];

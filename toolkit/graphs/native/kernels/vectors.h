@@ -99,14 +99,20 @@ INLINE void store_lanes(float *to, Vector lanes, i64 n) {
 
 typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
 
+#ifdef __clang__
+#define SHUFFLED(A, B, ...) __builtin_shufflevector(A, B, __VA_ARGS__)
+#else
+typedef int FourPlaces __attribute__((vector_size(16)));
+#define SHUFFLED(A, B, ...) __builtin_shuffle(A, B, FourPlaces{__VA_ARGS__})
+#endif
+
 INLINE void transpose(Four *rows) {
-    const Four a = rows[0], b = rows[1], c = rows[2], d = rows[3];
-    const Four ab_low = {a[0], b[0], a[1], b[1]}, ab_high = {a[2], b[2], a[3], b[3]};
-    const Four cd_low = {c[0], d[0], c[1], d[1]}, cd_high = {c[2], d[2], c[3], d[3]};
-    rows[0] = Four{ab_low[0], ab_low[1], cd_low[0], cd_low[1]};
-    rows[1] = Four{ab_low[2], ab_low[3], cd_low[2], cd_low[3]};
-    rows[2] = Four{ab_high[0], ab_high[1], cd_high[0], cd_high[1]};
-    rows[3] = Four{ab_high[2], ab_high[3], cd_high[2], cd_high[3]};
+    const Four ab_low = SHUFFLED(rows[0], rows[1], 0, 4, 1, 5), ab_high = SHUFFLED(rows[0], rows[1], 2, 6, 3, 7);
+    const Four cd_low = SHUFFLED(rows[2], rows[3], 0, 4, 1, 5), cd_high = SHUFFLED(rows[2], rows[3], 2, 6, 3, 7);
+    rows[0] = SHUFFLED(ab_low, cd_low, 0, 1, 4, 5);
+    rows[1] = SHUFFLED(ab_low, cd_low, 2, 3, 6, 7);
+    rows[2] = SHUFFLED(ab_high, cd_high, 0, 1, 4, 5);
+    rows[3] = SHUFFLED(ab_high, cd_high, 2, 3, 6, 7);
 }
 
 // Lanes that are four apart are added up.
