@@ -40,7 +40,8 @@ def test_each_agent_gets_what_vmas_gives_it_and_a_time_limit_is_no_termination(c
             np.testing.assert_array_equal(step.observations[REWARDS][:, index], rewards[name])
         assert step.truncated.tolist() == [number == 4] * 3
         assert (step.observations[TRUNCATED] == (number == 4)).all()
-        assert not (step.terminated.any() or step.observations[TERMINATED].any())
+        assert not step.terminated.any()
+        assert not step.observations[TERMINATED].any()
     assert list(spaces.groups) == ["adversary", "agent"]
 
 

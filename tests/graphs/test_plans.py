@@ -83,6 +83,19 @@ def test_a_product_takes_in_its_bias_its_activation_and_the_slope_of_that(rows, 
     assert not {"relu", "relu_slope", "tanh_slope"} & set(outline), outline
 
 
+@pytest.mark.parametrize("zeros", [0.1, 0.5, 1.0])
+@pytest.mark.parametrize(("rows", "depth"), [(20, 64), (300, 70), (136, 600)])
+def test_skipping_zeros_gives_the_dense_products_numbers(rows, depth, zeros):
+    def products(x, weight, other):
+        return [(x @ weight).relu() * 2, x.T @ other]
+
+    torch.manual_seed(0)
+    x, rest = torch.rand(rows, depth) - zeros, [torch.randn(depth, 128), torch.randn(rows, 64)]
+    sparse = program_of(lambda x, *rest: products(x.relu(), *rest), [x, *rest])(x, *rest)
+    torch.testing.assert_close(sparse, program_of(products, [x, *rest])(x.relu(), *rest), atol=0, rtol=0)
+    torch.testing.assert_close(sparse, products(x.relu(), *rest), atol=1e-3, rtol=0)
+
+
 def test_an_optimisers_step_and_a_soft_update_are_one_pass():
     def step(gradient, square, first, second, target):
         change = gradient / (square.lerp_(gradient.square(), 0.1).sqrt() + 1)

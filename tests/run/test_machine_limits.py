@@ -2,6 +2,7 @@ import os
 import shutil
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +10,11 @@ import torch
 import toolkit
 from tests.helpers import last_checkpoint, small_config, summary
 from toolkit.collect.choice import make_children
+from toolkit.envs import EnvSource
+from toolkit.graphs import allow_threads
 from toolkit.parallel import Ranks, processes
-from toolkit.recipes import ppo
+from toolkit.recipes import ppo, sac
+from toolkit.run.threads import Threads
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="cgroups and /dev/shm are Linux's")
 
@@ -61,3 +65,38 @@ def test_the_learner_gets_its_threads_and_its_core_and_gives_them_back(tmp_path)
     ppo.train(small_config(encoder=watch, threads=3, pin_cpus=True, collector="sync", out=tmp_path))
     assert seen == {(3, 1)}
     assert (torch.get_num_threads(), os.sched_getaffinity(0)) == (1, cores)
+
+
+def threads_of(config, ranks=1):
+    """Torch's, and the most that the kernels may use after a short and a long wait for a batch."""
+    peers = mock.Mock(size=ranks, gather=lambda value: [value])
+    own, found = Threads(config, EnvSource.from_settings(vars(config)).spaces, peers, torch.device("cpu")), []
+    with own.in_use():
+        for waited in (0.01, 1):
+            own.share_cores(waited, learned=1)
+            found.append(allow_threads(1))
+        return torch.get_num_threads(), *found
+
+
+def test_threads_default_to_the_cores_that_are_free(monkeypatch):
+    monkeypatch.setattr("toolkit.run.threads.usable_cpus", lambda: 8)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert threads_of(small_config()) == (1, 8, 8)
+    assert threads_of(sac.Config(preset="none")) == (8, 8, 8)
+    assert threads_of(small_config(), ranks=2) == (1, 4, 4)
+    assert threads_of(small_config(collector="async", workers=3)) == (1, 8, 5)
+    assert threads_of(small_config(collector="sync", workers=3)) == (1, 8, 8)
+    assert threads_of(small_config(collector="async", workers=3, threads=2)) == (2, 2, 2)
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert threads_of(small_config()) == (1, 3, 3)
+
+
+def test_the_kernels_threads_change_no_weight(tmp_path, monkeypatch):
+    def weights(cores):
+        monkeypatch.setattr("toolkit.run.threads.usable_cpus", lambda: cores)
+        config = sac.Config(
+            frames=260, compile="on", minibatch=128, eval_episodes=1, out=tmp_path / str(cores)
+        )
+        return last_checkpoint(sac.train(config).path)["model_state_dict"]
+
+    torch.testing.assert_close(weights(3), weights(1), atol=0, rtol=0)

@@ -1,4 +1,4 @@
-"""How many threads a learner has: torch's, whose number can change rounding, and the kernels', which cannot."""
+"""A learner's threads. The number of torch's can change rounding, and that of the kernels' cannot."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A batched TorchRL env with several agents, such as VMAS's, as a vector env laid out as `TeamSpaces` says."""
+"""A batched TorchRL env with several agents, such as VMAS's, as a vector env with `TeamSpaces`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -154,6 +154,6 @@ def _require_usable(env: EnvBase, size: int) -> None:
         (own, "action") for own in groups_of(env)
     }:
         raise InputError(
-            "A TorchRL env with several agents must have the batch size (num_envs,), and each group's actions "
-            "under (group, 'action')."
+            "A TorchRL env with several agents must have the batch size (num_envs,), and each group's "
+            "actions under (group, 'action')."
         )

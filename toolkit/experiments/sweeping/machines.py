@@ -34,7 +34,7 @@ class Machines:
 
 
 def placements(configs: Sequence[BaseConfig], jobs: int | None, trials: int) -> list[dict[str, Any]]:
-    """For each trial that runs at once, its `cores` for each rank, and the settings that keep it to its share."""
+    """For each trial that runs at once: its `cores` for each rank, and the settings that keep it to them."""
     cores = usable_cpus()
     ranks = max(asked_ranks(config) or 1 for config in configs)
     takes_cards = all(config.device in ("auto", "cuda") for config in configs)

@@ -100,7 +100,7 @@ class Convolutions(Emitter):
     def _gradient_of_input(
         self, out: Tensor, gradient: Tensor, weight: Tensor, stride: Sequence[int]
     ) -> None:
-        """One product for each block of places that the same taps reach, so that none multiplies by padding."""
+        """One product for each block of places that the same taps reach, so that nothing is padded."""
         axes = zip(out.shape[2:], gradient.shape[2:], weight.shape[2:], stride, strict=True)
         for down, across in itertools.product(*(_stretches(*axis) for axis in axes)):
             block = out[:, :, down.places, across.places].permute(0, 2, 3, 1)

@@ -15,7 +15,7 @@ _MOST_COLUMNS_TO_DOT, _MOST_DOTTED = 4, constant("MOST_DOTTED")
 
 
 def with_finishes(steps: Sequence[Step], private: Collection[int]) -> list[Step]:
-    """A product whose only reader adds a bias, activates or transposes does so itself, in that one's place."""
+    """A product whose only reader adds a bias, activates or transposes does so itself, in its place."""
     uses, fused = Uses(steps), dict(enumerate(steps))
     for place in range(len(steps)):
         step = fused[place]

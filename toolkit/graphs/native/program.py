@@ -40,6 +40,8 @@ class Program:
         outputs = rehearsal.play(inputs)
         calls = [step for step in rehearsal.steps if isinstance(step, Call)]
         fresh = {key: own for t in outputs if (own := rehearsal.made.get(key := memory_of(t))) is not None}
+        # An output that fills its memory is made in its own shape, which saves a view at each call.
+        fresh |= {memory_of(t): t for t in outputs if memory_of(t) in fresh and _fills_its_memory(t)}
         inner = {key: tensor for key, tensor in rehearsal.made.items() if key not in fresh}
         plan = _planned(rehearsal.steps, inner.keys() - {key for call in calls for key in call.reads})
         moving = [*inputs, *fresh.values(), *(tensor for call in calls for tensor in call.made.values())]
@@ -127,6 +129,10 @@ class Program:
         slot, start = self._slots[key]
         offset = tensor.storage_offset() - start
         return lambda live: (base := live[slot]).as_strided(shape, strides, base.storage_offset() + offset)
+
+
+def _fills_its_memory(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def _planned(steps: Sequence[Step], private: Collection[int]) -> list[Step | Chain]:

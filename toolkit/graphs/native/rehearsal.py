@@ -1,4 +1,4 @@
-"""Running a graph once in torch, on copies, to learn where every tensor lies and what each operation takes."""
+"""Running a graph once in torch, on copies, to learn where tensors lie and what each operation takes."""
 
 from collections.abc import Sequence
 from typing import Any
