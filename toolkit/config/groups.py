@@ -78,7 +78,7 @@ class EnvSettings(Group):
     vectorized: bool = setting(False, "Use the env's native vector form.", changeable=True)
     env_backend: Literal["gymnasium", "envpool"] = setting(
         "gymnasium",
-        "envpool trains on EnvPool's form of the env, and evaluates on Gymnasium's.",
+        "envpool trains on EnvPool's form of the env, and evaluates on Gymnasium's if there is one.",
         changeable=True,
     )
     ignore_keys: tuple[str, ...] = setting((), "Observation keys to leave out.")

@@ -14,6 +14,7 @@ from toolkit.models import ActorCritic, Team, TensorDictAgent
 from toolkit.models.architecture import Architecture
 from toolkit.models.networks.front import Front
 from toolkit.parallel.seeds import Stream, derive_seed
+from toolkit.spaces import Spaces
 from toolkit.spaces.joint import TeamSpaces
 
 
@@ -34,13 +35,17 @@ def make_team(config: BaseConfig, env: EnvSource) -> Team:
 
 
 def make_agent(
-    config: BaseConfig, env: EnvSource, make_policy: Callable[..., Any], arguments: dict[str, Any]
+    config: BaseConfig,
+    spaces: Spaces,
+    make_policy: Callable[..., Any],
+    arguments: dict[str, Any],
+    privileged_keys: tuple[str, ...] = (),
 ) -> TensorDictAgent:
     architecture = Architecture.for_own_policy(config)
-    if env.facts.privileged_keys and isinstance(config, QLearningConfig) and not architecture.critic_keys:
-        _refuse_to_show(env.facts.privileged_keys)
+    if privileged_keys and isinstance(config, QLearningConfig) and not architecture.critic_keys:
+        _refuse_to_show(privileged_keys)
     _seed_weights(config)
-    return TensorDictAgent(make_policy, env.spaces, Front(env.spaces, architecture), **arguments)
+    return TensorDictAgent(make_policy, spaces, Front(spaces, architecture), **arguments)
 
 
 def _refuse_to_show(private: tuple[str, ...]) -> NoReturn:

@@ -142,7 +142,8 @@ class Run:
         It seeds torch alike on every rank, so make the other networks after it.
         """
         self._code["network"] = make_policy
-        return building.make_agent(self._config, self.env, make_policy, arguments).to(self.device)
+        spaces, private = self.env.spaces, self.env.facts.privileged_keys
+        return building.make_agent(self._config, spaces, make_policy, arguments, private).to(self.device)
 
     def track(self, *, model: Agent, learner: Any = None, **others: Any) -> None:
         """Save these in every checkpoint, and restore them now on resume. Each has a `state_dict`.

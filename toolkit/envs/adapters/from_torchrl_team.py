@@ -82,7 +82,7 @@ class TeamFromTorchRL(VectorEnv):
         ends = {"terminated": terminated, "truncated": done & ~terminated}
         flags = {name: everybody * own[:, None] for name, own in ends.items()}
         observations, info = self._shown(after, rewards=rewards, **flags)
-        return observations, rewards.mean(1), *ends.values(), info
+        return observations, rewards.mean(1), terminated, ends["truncated"], info
 
     def close_extras(self, **kwargs: Any) -> None:
         self._env.close(raise_if_closed=False)

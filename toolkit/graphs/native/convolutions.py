@@ -32,7 +32,7 @@ class _Stretch(NamedTuple):
     """Places along one axis of an input, which the same taps of a filter reach."""
 
     places: slice
-    count: int
+    length: int
     taps: slice
     first_output: int  # that the first place gets through the last of the taps
 
@@ -116,7 +116,7 @@ class Convolutions(Emitter):
             reached = gradient[:, :, down.first_output :, across.first_output :]
             windows = reached.unfold(2, taps.shape[0], 1).unfold(3, taps.shape[1], 1)
             sums = self._scratch(block.shape, torch.float32)
-            windows = windows[:, :, : down.count, : across.count].permute(0, 2, 3, 4, 5, 1)
+            windows = windows[:, :, : down.length, : across.length].permute(0, 2, 3, 4, 5, 1)
             self._product_of_windows(sums.flatten(0, 2), windows, filters.flatten(0, 2))
             self._map(block, "copy", sums)
 
@@ -176,7 +176,7 @@ def _by_pixel(images: Tensor) -> Tensor:
 def _windows(x: Tensor, weight: Tensor, stride: Sequence[int]) -> tuple[Tensor, list[int]]:
     """A view by image, row, column and tap. The taps' dimensions are the weight's, in the order of memory."""
     windows = x.unfold(2, weight.shape[2], stride[0]).unfold(3, weight.shape[3], stride[1])
-    order = sorted((1, 2, 3), key=lambda dim: -x.stride(dim))
+    order = sorted((1, 2, 3), key=lambda dim: -x.stride()[dim])
     return windows.permute(0, 2, 3, *({1: 1, 2: 4, 3: 5}[dim] for dim in order)), order
 
 

@@ -79,7 +79,7 @@ def _build(library: Path, compiler: list[str]) -> None:
         if _is_whole(library):
             return
         with draft_of(library) as draft:
-            command = [*compiler, *_FLAGS, _SOURCES / "run.cpp", "-o", draft]
+            command = [*compiler, *_FLAGS, str(_SOURCES / "run.cpp"), "-o", str(draft)]
             done = subprocess.run(command, capture_output=True, text=True)
             if done.returncode:
                 errors = [line for line in done.stderr.splitlines() if "error" in line]

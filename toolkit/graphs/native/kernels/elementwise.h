@@ -40,7 +40,8 @@ template <class V, class T>
 static void apply(i64 operation, const Rows<T> &rows) {
     const V zero = {}, one = zero + 1;
 #define CASE(NAME, VALUE) \
-    case NAME: return each<V>(rows, [&](V a, V b, V c) -> V { return VALUE; });
+    case NAME:            \
+        return each<V>(rows, [&](V a, V b, V c) -> V { return VALUE; });
     switch (operation) {
         CASE(COPY, a)
         CASE(ADD, a + b)
@@ -174,13 +175,15 @@ INLINE bool in_fours(int operation, float *out, const float *const *in, const i6
         const float *a = in[0], *b = in[1], *c = in[2];
         const i64 a_step = step[0], b_step = step[1], c_step = step[2];
         for (Vector *to = (Vector *)out, *end = to + n / LANES; to < end; to += 4) {
-            UNROLLED for (int v = 0; v < 4; v++) to[v] = f(((Vector *)a)[v], ((Vector *)b)[v], ((Vector *)c)[v]);
+            UNROLLED for (int v = 0; v < 4; v++) to[v] =
+                f(((Vector *)a)[v], ((Vector *)b)[v], ((Vector *)c)[v]);
             a += a_step, b += b_step, c += c_step;
         }
         return true;
     };
 #define IN_FOURS(NAME, VALUE) \
-    case NAME: return all([](Vector a, Vector b, Vector c) { return VALUE; });
+    case NAME:                \
+        return all([](Vector a, Vector b, Vector c) { return VALUE; });
     switch (operation) {
         IN_FOURS(COPY, a)
         IN_FOURS(ADD, a + b)

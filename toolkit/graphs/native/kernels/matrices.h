@@ -1,6 +1,6 @@
-// The matrices of a product. Its sizes are batch, rows, columns and depth. The operands are the output, left, right,
-// any two
-// tables of offsets, and a bias or what a slope reads. Each result is summed in order of depth, however the work is divided.
+// The matrices of a product. Its sizes are batch, rows, columns and depth. The operands are the output, left,
+// right, any two tables of offsets, and a bias or what a slope reads. Each result is summed in order of
+// depth, however the work is divided.
 
 constexpr int DEPTH = 256, WIDTH = MOST_VECTORS * LANES, ROWS_AT_ONCE = 22 * ROWS;
 alignas(64) static const float ZEROS[64] = {};  // for an operand that is left out
@@ -33,8 +33,17 @@ static Product product_in(const Instruction &it, Slots slots, i64 batch) {
     const Matrix none = {(char *)ZEROS, 0, 0}, last = it.count > needed ? matrix(needed, 1, 2) : none;
     auto table = [&](int o) { return o < needed ? (const int *)address(it.operand[o], slots) : nullptr; };
     const bool is_bias = it.finish <= RELU;
-    return {matrix(0, 1, 2), matrix(1, 1, 3), matrix(2, 3, 2), is_bias ? last : none, is_bias ? none : last,
-            it.size[1], it.size[2], it.size[3], it.finish, table(3), table(4)};
+    return {matrix(0, 1, 2),
+            matrix(1, 1, 3),
+            matrix(2, 3, 2),
+            is_bias ? last : none,
+            is_bias ? none : last,
+            it.size[1],
+            it.size[2],
+            it.size[3],
+            it.finish,
+            table(3),
+            table(4)};
 }
 
 INLINE int vectors_for(i64 columns) { return columns > 2 * LANES ? MOST_VECTORS : columns > LANES ? 2 : 1; }
@@ -45,14 +54,15 @@ static Lines packed(float *to, i64 width, const Matrix from, i64 rows, i64 colum
     if (columns < width) __builtin_memset(to, 0, 4 * rows * width);
     if (from.across == 4 && columns == width)
         for (; row < rows; row++)
-            for (i64 c = 0; c < width; c += LANES) *(Vector *)&to[row * width + c] = *(Vector *)from.at(row, c);
+            for (i64 c = 0; c < width; c += LANES)
+                *(Vector *)&to[row * width + c] = *(Vector *)from.at(row, c);
     if (from.down == 4 && columns % 4 == 0)
         for (; row + 4 <= rows; row += 4)
             for (i64 c = 0; c < columns; c += 4) {
                 Four square[4];
                 UNROLLED for (int i = 0; i < 4; i++) square[i] = *(Four *)from.at(row, c + i);
                 transpose(square);
-                UNROLLED for (int i = 0; i < 4; i++) *(Four *)&to[(row + i) * width + c] = square[i];
+                UNROLLED for (int i = 0; i < 4; i++) * (Four *)&to[(row + i) * width + c] = square[i];
             }
     for (; row < rows; row++)
         for (i64 c = 0; c < columns; c++) to[row * width + c] = from(row, c);

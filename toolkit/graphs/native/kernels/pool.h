@@ -71,12 +71,14 @@ static void *help(void *given) {
 }
 
 static void start_helpers(int count) {
-    static const int forgets_them_in_a_fork = pthread_atfork(nullptr, nullptr, [] { started = 0, is_pool_taken = false; });
+    static const int forgets_them_in_a_fork =
+        pthread_atfork(nullptr, nullptr, [] { started = 0, is_pool_taken = false; });
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, &before);  // signals are for Python's threads
     for (pthread_t thread; started < count; started++) {
-        helpers[started] = {IDLE, false, started + 1, {}, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+        helpers[started] = {
+            IDLE, false, started + 1, {}, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
         if (pthread_create(&thread, nullptr, help, &helpers[started])) break;
         pthread_detach(thread);
     }

@@ -99,17 +99,20 @@ static void matmul(const Instruction &it, Slots slots) {
     }
 }
 
-// A product with a few columns, whose vectors lie along the depth. That is whole vectors, and dense on the left.
+// A product with a few columns, whose vectors lie along the depth. That is whole vectors, and dense on the
+// left.
 static void dots(const Instruction &it, Slots slots) {
     alignas(64) float columns[MOST_DOTTED];
     for (i64 batch = 0; batch < it.size[0]; batch++) {
         const Product p = product_in(it, slots, batch);
-        const Lines right = packed(columns, p.depth, {p.right.first, p.right.across, p.right.down}, p.columns, p.depth);
+        const Lines right =
+            packed(columns, p.depth, {p.right.first, p.right.across, p.right.down}, p.columns, p.depth);
         for (i64 i = 0; i < p.rows; i += 4)
             for (i64 j = 0; j < p.columns; j++) {
                 const Vector *left[4], *column = right[j];
                 Vector sums[4] = {};
-                UNROLLED for (int r = 0; r < 4; r++) left[r] = (Vector *)p.left.at(smaller(i + r, p.rows - 1), 0);
+                UNROLLED for (int r = 0; r < 4; r++) left[r] =
+                    (Vector *)p.left.at(smaller(i + r, p.rows - 1), 0);
                 for (i64 v = 0; v < p.depth / LANES; v++)
                     UNROLLED for (int r = 0; r < 4; r++) sums[r] += left[r][v] * column[v];
                 Four square[4];

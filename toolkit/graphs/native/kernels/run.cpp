@@ -1,6 +1,6 @@
-// Runs a table of tensor operations. No header of the C++ library is included, so that it compiles in seconds.
+// Runs a table of tensor operations. No header of the C++ library is included, so that it compiles in
+// seconds.
 
-// clang-format off
 #include "table.h"
 #include "vectors.h"
 #include "elementwise.h"
@@ -13,21 +13,33 @@
 #include "sparse.h"
 #include "products.h"
 #include "pool.h"
-// clang-format on
 
 // Returns whether every index was within its tensor.
 static bool perform(const Instruction &it, Slots slots, bool is_whole) {
     switch (it.operation) {
-        case CHAIN: chain(&it + 1, it.members, slots, 0, it.size[3]); return true;
+        case CHAIN:
+            chain(&it + 1, it.members, slots, 0, it.size[3]);
+            return true;
         case MATMUL:
-        case MATMUL_OF_WINDOWS: matmul<false>(it, slots); return true;
-        case MATMUL_OF_PAIRS: matmul<true>(it, slots); return true;
-        case DOTS: dots(it, slots); return true;
-        case STANDARDIZE: each_row(it, slots, standardize); return true;
-        case STANDARDIZE_SLOPE: each_row(it, slots, standardize_slope); return true;
+        case MATMUL_OF_WINDOWS:
+            matmul<false>(it, slots);
+            return true;
+        case MATMUL_OF_PAIRS:
+            matmul<true>(it, slots);
+            return true;
+        case DOTS:
+            dots(it, slots);
+            return true;
+        case STANDARDIZE:
+            each_row(it, slots, standardize);
+            return true;
+        case STANDARDIZE_SLOPE:
+            each_row(it, slots, standardize_slope);
+            return true;
         case GATHER:
         case SCATTER:
-        case SCATTER_ADD: return indexed(it, slots);
+        case SCATTER_ADD:
+            return indexed(it, slots);
     }
     if (is_whole && summed_row(it, slots)) return true;  // a part must sum as it does within the whole
     if (is_one_row(it)) {

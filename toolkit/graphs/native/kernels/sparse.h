@@ -32,9 +32,10 @@ static bool transposed_left(float *to, const Product p) {
         for (i64 k = 0; k < p.depth; k += 4)
             for (i64 row = first; row < smaller(first + 16, p.rows); row += 4) {
                 Four square[4];
-                UNROLLED for (int i = 0; i < 4; i++) square[i] = *(Four *)(p.left_row(row) + p.left_offset(k + i));
+                UNROLLED for (int i = 0; i < 4; i++) square[i] =
+                    *(Four *)(p.left_row(row) + p.left_offset(k + i));
                 transpose(square);
-                UNROLLED for (int i = 0; i < 4; i++) *(Four *)&to[(row + i) * DEPTH + k] = square[i];
+                UNROLLED for (int i = 0; i < 4; i++) * (Four *)&to[(row + i) * DEPTH + k] = square[i];
             }
     return true;
 }

@@ -7,14 +7,47 @@ typedef unsigned char u8;
 
 enum Type { FLOAT32, FLOAT64, INT64, INT32, BOOL, UINT8 };
 enum Operation {
-    COPY, ADD, SUB, MUL, DIV, MAX, MIN, POW, EQ, NE, LT, LE, WHERE, LERP, ABS, SQRT, EXP, EXPM1, TANH, SIGMOID,
-    LOG, LOG1P, RELU, RELU_SLOPE, TANH_SLOPE, PAIR,
-    GATHER, SCATTER, SCATTER_ADD, MATMUL, MATMUL_OF_PAIRS, MATMUL_OF_WINDOWS, DOTS, STANDARDIZE, STANDARDIZE_SLOPE, CHAIN,
+    COPY,
+    ADD,
+    SUB,
+    MUL,
+    DIV,
+    MAX,
+    MIN,
+    POW,
+    EQ,
+    NE,
+    LT,
+    LE,
+    WHERE,
+    LERP,
+    ABS,
+    SQRT,
+    EXP,
+    EXPM1,
+    TANH,
+    SIGMOID,
+    LOG,
+    LOG1P,
+    RELU,
+    RELU_SLOPE,
+    TANH_SLOPE,
+    PAIR,
+    GATHER,
+    SCATTER,
+    SCATTER_ADD,
+    MATMUL,
+    MATMUL_OF_PAIRS,
+    MATMUL_OF_WINDOWS,
+    DOTS,
+    STANDARDIZE,
+    STANDARDIZE_SLOPE,
+    CHAIN,
 };
 constexpr int DIMENSIONS = 4;
 constexpr int OPERANDS = 6;
 constexpr int MOST_DOTTED = 16384;  // numbers in the right matrix of DOTS
-constexpr int MOST_LOCALS = 32;  // results that exist only inside a chain
+constexpr int MOST_LOCALS = 32;     // results that exist only inside a chain
 
 // The offset and strides are in bytes. A negative slot names one of a chain's locals.
 struct Operand {
@@ -25,13 +58,13 @@ struct Operand {
 // It visits every place within `size`. The first operand is its output.
 struct Instruction {
     int operation, type, count, size[DIMENSIONS];
-    int limit, step;  // of an index
-    int finish;       // what a product does to its results: COPY, RELU, RELU_SLOPE or TANH_SLOPE
+    int limit, step;    // of an index
+    int finish;         // what a product does to its results: COPY, RELU, RELU_SLOPE or TANH_SLOPE
     int may_be_sparse;  // whether a ReLU made its left matrix
-    int members;      // of a chain: how many of the instructions that follow are its own
-    int start;        // of a member: where along its chain it begins
-    int most_parts;   // that are worth a thread each
-    int free_axes;    // as bits: those along which parts do not depend on each other
+    int members;        // of a chain: how many of the instructions that follow are its own
+    int start;          // of a member: where along its chain it begins
+    int most_parts;     // that are worth a thread each
+    int free_axes;      // as bits: those along which parts do not depend on each other
     Operand operand[OPERANDS];
 };
 

@@ -107,8 +107,10 @@ typedef int FourPlaces __attribute__((vector_size(16)));
 #endif
 
 INLINE void transpose(Four *rows) {
-    const Four ab_low = SHUFFLED(rows[0], rows[1], 0, 4, 1, 5), ab_high = SHUFFLED(rows[0], rows[1], 2, 6, 3, 7);
-    const Four cd_low = SHUFFLED(rows[2], rows[3], 0, 4, 1, 5), cd_high = SHUFFLED(rows[2], rows[3], 2, 6, 3, 7);
+    const Four ab_low = SHUFFLED(rows[0], rows[1], 0, 4, 1, 5),
+               ab_high = SHUFFLED(rows[0], rows[1], 2, 6, 3, 7);
+    const Four cd_low = SHUFFLED(rows[2], rows[3], 0, 4, 1, 5),
+               cd_high = SHUFFLED(rows[2], rows[3], 2, 6, 3, 7);
     rows[0] = SHUFFLED(ab_low, cd_low, 0, 1, 4, 5);
     rows[1] = SHUFFLED(ab_low, cd_low, 2, 3, 6, 7);
     rows[2] = SHUFFLED(ab_high, cd_high, 0, 1, 4, 5);
