@@ -190,7 +190,6 @@ INLINE bool in_fours(int operation, float *out, const float *const *in, const i6
         IN_FOURS(SUB, a - b)
         IN_FOURS(MUL, a * b)
         IN_FOURS(LERP, lerp(a, b, c))
-        IN_FOURS(TANH, tanh_of(a))
     }
     return false;
 }
