@@ -22,7 +22,7 @@ def require_kind(config: BaseConfig, env: EnvSource) -> None:
         )
     if trains_team and not has_agents:
         raise InputError(
-            f"{config.recipe} needs an env with several agents, and {env.name} has one. Use ppo."
+            f"{config.recipe} needs an env with several agents, and {env.name} has one agent. Use ppo."
         )
 
 
