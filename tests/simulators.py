@@ -35,7 +35,7 @@ class World:
         self.show_clock()
         fell, is_late = actions[:, 0] > 2, self.episode_length_buf >= LIMIT
         if (done := fell | is_late).any():
-            self.extras["log"] = {"/steps": self.episode_length_buf[done].float(), "level": 3}
+            self.extras["log"] = {"/mean/steps": self.episode_length_buf[done].float(), "level": 3}
             if self.gives_final:
                 self.extras["final_obs"] = {name: group.clone() for name, group in self.shown.items()}
             self.begin(done)

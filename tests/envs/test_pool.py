@@ -1,7 +1,10 @@
+import ctypes.util
+import subprocess
 import sys
 
 import pytest
 import torch
+from PIL import Image
 
 import toolkit
 from tests.helpers import collect, small_config
@@ -79,3 +82,12 @@ def test_a_task_that_only_envpool_has_trains_and_is_scored_there(tmp_path):
     assert result.evaluation["length_mean"] == 6
     assert toolkit.evaluate(tmp_path, episodes=2, seed=1) == result.evaluation
     assert toolkit.check_env("CheetahRun-v1", env_backend="envpool", max_episode_steps=20).errors == []
+
+
+def test_a_task_that_only_envpool_has_is_filmed(tmp_path):
+    if not ctypes.util.find_library("EGL"):
+        pytest.skip("there is no EGL")
+    ppo.train(pooled(env="CartpoleBalance-v1", max_episode_steps=2, out=tmp_path))
+    command = [sys.executable, "-m", "toolkit", "video", tmp_path, "--to", tmp_path / "pole.gif"]
+    subprocess.run(command, check=True)  # a failure ends the process
+    assert Image.open(tmp_path / "pole.gif").size[0] > 100

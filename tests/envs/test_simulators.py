@@ -26,8 +26,9 @@ def test_a_time_out_is_bootstrapped_from_its_own_episode(form, gives_final, coll
     assert torch.equal(after[POLICY][..., 0], batch[POLICY][..., 0])  # the cue is never the next episode's
     assert after[POLICY][is_cut][:, 1].unique().tolist() == [LIMIT if gives_final else LIMIT - 1]
     assert torch.equal(batch["is_init"][..., 0], batch[POLICY][..., 1] == 0)
+    assert set(collected.episodes[0]) == {"return", "length", "level", "mean.steps"}
     assert {episode["level"] for episode in collected.episodes} == {3}
-    lengths, logged = ([own[name] for own in collected.episodes] for name in ("length", "steps"))
+    lengths, logged = ([own[name] for own in collected.episodes] for name in ("length", "mean.steps"))
     assert sum(logged) == pytest.approx(sum(lengths))
 
 
@@ -49,7 +50,8 @@ def test_a_simulator_with_no_reset_can_still_begin_a_new_episode():
 
 @FORMS
 def test_check_takes_it(form):
-    assert toolkit.check_env(form).errors == []
+    report = toolkit.check_env(form)
+    assert (report.errors, report.warnings) == ([], [])
 
 
 def test_a_recipe_that_cannot_keep_the_critics_group_from_its_policy_says_what_to_add(tmp_path):

@@ -28,11 +28,12 @@ def test_each_agent_gets_what_vmas_gives_it_and_a_time_limit_is_no_termination(c
     theirs = vmas.make_env(**options, num_envs=3, dict_spaces=True)
     ours, spaces = make_batch(source, [7, 8, 9]), source.spaces
     theirs.reset(seed=7)
+    prey = 0
     for number in range(1, 5):
         actions = random_rows(spaces, generator, 3)
         given = {name: torch.tensor(own) for name, own in spaces.vector_actions(actions).items()}
         observations, rewards, *_ = theirs.step(given)
-        step = ours.step(actions)
+        step, prey = ours.step(actions), prey + rewards["agent_0"]
         for index, name in enumerate(spaces.agents):
             np.testing.assert_array_equal(
                 step.observations[f"observation/{name}/observation"], observations[name]
@@ -43,6 +44,7 @@ def test_each_agent_gets_what_vmas_gives_it_and_a_time_limit_is_no_termination(c
         assert not step.terminated.any()
         assert not step.observations[TERMINATED].any()
     assert list(spaces.groups) == ["adversary", "agent"]
+    assert [episode["return_agent"] for episode in ours.take_episodes()] == pytest.approx(prey.tolist())
 
 
 def test_another_env_in_the_process_does_not_move_its_stream():

@@ -10,7 +10,6 @@ import torch
 import toolkit
 from tests.helpers import last_checkpoint, small_config, summary
 from toolkit.collect.choice import make_children
-from toolkit.envs import EnvSource
 from toolkit.graphs import allow_threads
 from toolkit.parallel import Ranks, processes
 from toolkit.recipes import ppo, sac
@@ -70,7 +69,7 @@ def test_the_learner_gets_its_threads_and_its_core_and_gives_them_back(tmp_path)
 def threads_of(config, ranks=1):
     """Torch's, and the most that the kernels may use after a short and a long wait for a batch."""
     peers = mock.Mock(size=ranks, gather=lambda value: [value])
-    own, found = Threads(config, EnvSource.from_settings(vars(config)).spaces, peers, torch.device("cpu")), []
+    own, found = Threads(config, peers, torch.device("cpu")), []
     with own.in_use():
         for waited in (0.01, 1):
             own.share_cores(waited, learned=1)
@@ -82,7 +81,6 @@ def test_threads_default_to_the_cores_that_are_free(monkeypatch):
     monkeypatch.setattr("toolkit.run.threads.usable_cpus", lambda: 8)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert threads_of(small_config()) == (1, 8, 8)
-    assert threads_of(sac.Config(preset="none")) == (8, 8, 8)
     assert threads_of(small_config(), ranks=2) == (1, 4, 4)
     assert threads_of(small_config(collector="async", workers=3)) == (1, 8, 5)
     assert threads_of(small_config(collector="sync", workers=3)) == (1, 8, 8)

@@ -148,7 +148,7 @@ class MachineSettings(Group):
     )
     threads: int | None = setting(
         None,
-        "The learner's threads. By default, as many of the free cores as make it faster.",
+        "The learner's threads. By default torch has one, and a compiled update the free cores that help.",
         least=1,
         most=1_024,
         changeable=True,

@@ -57,6 +57,7 @@ class Figures:
 
     def of_episode(self, row: int, info: Mapping[Any, Any]) -> Episode:
         last = {name: number for name, value in entries(info) if (number := as_number(value)) is not None}
+        last = {name: number for name, number in last.items() if name.partition(".")[0] != "final_obs"}
         self._seen |= dict.fromkeys(self._sums[row], 0.0)
         # A key may come only on the steps when something happens, so its absence is a sum of 0.
         missing = [key for key in self.summed if not any(is_summed(name, [key]) for name in self._seen)]

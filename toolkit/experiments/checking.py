@@ -25,6 +25,7 @@ from toolkit.models.distribution import choose, draw_noise
 from toolkit.parallel.isolation import env_code, process_kept
 from toolkit.parallel.watchdog import beat
 from toolkit.recipes import mappo
+from toolkit.run.building import architecture_for
 from toolkit.run.limits import require_room
 from toolkit.spaces import MASK, Spaces
 from toolkit.spaces.joint import TeamSpaces
@@ -64,7 +65,7 @@ def check_env(env: str | Callable[..., Any], **settings: Any) -> EnvReport:
     if isinstance(spaces, TeamSpaces):
         report.facts |= _of_team(spaces, mappo.Config(env=env, preset="none", **settings))
     else:
-        model = ActorCritic.from_config(spaces, config)
+        model = ActorCritic(spaces, architecture_for(config, source))
         report.facts |= _of_agent(spaces, model)
         report.warnings += _wide_layers(model)
     try:
@@ -157,6 +158,8 @@ def _what_is_logged(
 
 def _run_upstream_checker(source: EnvSource, report: EnvReport) -> None:
     """Its findings are warnings: it is stricter than the toolkit, and it ignores masks."""
+    if source.facts.is_simulator:  # it cannot be seeded as Gymnasium asks
+        return
     with closing(source.make()) as env, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         warnings.filterwarnings("ignore", "The old environment creation API")  # of PettingZoo's own modules

@@ -19,14 +19,18 @@ from toolkit.spaces.joint import TeamSpaces
 
 
 def make_model(config: BaseConfig, env: EnvSource) -> ActorCritic:
-    architecture, private = Architecture.from_config(config), env.facts.privileged_keys
-    if private and not architecture.critic_keys and architecture.network == "towers":
-        if not architecture.critic:
-            _refuse_to_show(private)
-        notice(f"Only the critic sees {', '.join(private)}. --critic-keys chooses otherwise.")
-        architecture = dataclasses.replace(architecture, critic_keys=private)
     _seed_weights(config)
-    return ActorCritic(env.spaces, architecture)
+    return ActorCritic(env.spaces, architecture_for(config, env))
+
+
+def architecture_for(config: BaseConfig, env: EnvSource) -> Architecture:
+    architecture, private = Architecture.from_config(config), env.facts.privileged_keys
+    if not private or architecture.critic_keys or architecture.network != "towers":
+        return architecture
+    if not architecture.critic:
+        _refuse_to_show(private)
+    notice(f"Only the critic sees {', '.join(private)}. --critic-keys chooses otherwise.")
+    return dataclasses.replace(architecture, critic_keys=private)
 
 
 def make_team(config: BaseConfig, env: EnvSource) -> Team:

@@ -16,7 +16,6 @@ _COPIES_OF_A_BATCH = 4
 _BYTES_A_WEIGHT = 32  # with its gradient, the optimiser's averages, and a checkpoint's copies
 _BYTES_A_PROCESS, _BYTES_AN_ENV = 50 << 20, 4 << 10
 _SMALL_PASS = 2**22  # multiplications, for a minibatch through one tower
-_LARGE_IMAGE = 4096  # numbers
 
 
 def require_room(config: BaseConfig, spaces: Spaces, steps_as_one: bool = False) -> None:
@@ -55,25 +54,13 @@ def require_room(config: BaseConfig, spaces: Spaces, steps_as_one: bool = False)
 
 def is_small_work(config: BaseConfig, spaces: Spaces) -> bool:
     """Whether a CPU is known to beat a GPU, which spends longer on starting kernels than on sums."""
-    if not _is_known(config) or getattr(config, "collector", None) == "device":
+    is_own = getattr(config, "encoder", None) or _has_own_network(config)
+    if is_own or not hasattr(config, "hidden") or getattr(config, "collector", None) == "device":
         return False
-    return not spaces.has_images and _multiplications(config, spaces) < _SMALL_PASS
-
-
-def is_large_work(config: BaseConfig, spaces: Spaces) -> bool:
-    """Whether torch's own operations are known to gain from more threads."""
-    if any(leaf.kind == "image" and math.prod(leaf.shape) >= _LARGE_IMAGE for leaf in spaces.leaves):
-        return True
-    return _is_known(config) and _multiplications(config, spaces) >= 2 * _SMALL_PASS
-
-
-def _is_known(config: BaseConfig) -> bool:
-    return hasattr(config, "hidden") and not (getattr(config, "encoder", None) or _has_own_network(config))
-
-
-def _multiplications(config: BaseConfig, spaces: Spaces) -> float:
-    batch = getattr(config, "replay_size", config.envs * config.steps)
-    return min(getattr(config, "minibatch", math.inf), batch) * _weights(config, spaces)
+    rows = min(
+        getattr(config, "minibatch", math.inf), getattr(config, "replay_size", config.envs * config.steps)
+    )
+    return not spaces.has_images and rows * _weights(config, spaces) < _SMALL_PASS
 
 
 def _has_own_network(config: BaseConfig) -> bool:

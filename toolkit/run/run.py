@@ -231,7 +231,7 @@ class Run:
             checkpoint = self._open_folder(held) if self.ranks.rank == 0 else None
             held.callback(self._group.close)
             placement.join_ranks(self._group, self._train, config, self.env, self.device)
-            self._threads = Threads(config, self.env.spaces, self.ranks, self.device)
+            self._threads = Threads(config, self.ranks, self.device)
             held.enter_context(self._threads.in_use())
             checkpoint = self.ranks.gather(checkpoint)[0]
             if checkpoint and self.ranks.rank > 0:

@@ -11,15 +11,12 @@ from toolkit.config.base import BaseConfig
 from toolkit.graphs import allow_threads
 from toolkit.parallel import Ranks
 from toolkit.parallel.processes import usable_cpus
-from toolkit.run.limits import is_large_work
-from toolkit.spaces import Spaces
 
 _SHORT_WAIT = 0.1  # for a batch, as a share of the time spent learning from it
 
 
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
-    """More threads than a small network needs slow it down, and by far on a busy machine."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -31,17 +28,18 @@ def torch_threads(count: int) -> Iterator[None]:
 class Threads:
     """Every rank makes one, at the same time. `--threads` overrides what it would choose."""
 
-    def __init__(self, config: BaseConfig, spaces: Spaces, ranks: Ranks, device: torch.device) -> None:
+    def __init__(self, config: BaseConfig, ranks: Ranks, device: torch.device) -> None:
         cores = ranks.gather(_cores_for_one_rank(config, ranks))[0] if device.type == "cpu" else 1
         self._most = config.threads or cores
         self._beside_workers = config.threads or max(1, cores - workers_beside_learner(config, ranks))
-        self.for_torch = config.threads or (cores if is_large_work(config, spaces) else 1)
+        # Torch's threads wait for the slowest, so on a busy machine two can take ten times as long as one.
+        self._for_torch = config.threads or 1
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         before = allow_threads(self._beside_workers)
         try:
-            with torch_threads(self.for_torch):
+            with torch_threads(self._for_torch):
                 yield
         finally:
             allow_threads(before)

@@ -1,6 +1,9 @@
 """EnvPool's C++ envs as a Gymnasium vector env."""
 
+import ctypes
+import functools
 import multiprocessing
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +21,7 @@ class PoolVector(VectorEnv):
     metadata = {"autoreset_mode": AutoresetMode.DISABLED}  # noqa: RUF012
 
     def __init__(self, name: str, size: int, kwargs: Mapping[str, Any]) -> None:
+        can_draw = _load_egl()
         require_extra("--env-backend envpool", "envpool", "envpool")
         import envpool
 
@@ -34,6 +38,11 @@ class PoolVector(VectorEnv):
             raise InputError(f"EnvPool cannot make {name} ({error}). Check --env-kwargs.") from None
         if spec.config.max_num_players > 1:
             raise InputError(f"EnvPool's {name} has several players. Choose a task with one.")
+        if self.render_mode and not can_draw and "mujoco" in type(spec).__mro__[1].__module__:
+            raise InputError(
+                "EnvPool's MuJoCo tasks draw with EGL. Install it, as from Debian's libegl1, and record in a "
+                "process that has not imported envpool itself."
+            )
         # Some of its envs, such as CliffWalking, ignore the limit.
         self._limit, self._lengths = kwargs.get("max_episode_steps") or np.inf, np.zeros(size, int)
         self.num_envs, self._make = size, envpool.make_gymnasium
@@ -41,9 +50,10 @@ class PoolVector(VectorEnv):
         self.single_action_space = spec.gymnasium_action_space
 
     def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Any, dict]:
-        if seed is not None:  # a pool takes its seed only when it is made, and adds each env's index
+        # A pool takes its seed only when it is made, and adds each env's index.
+        if seed is not None or not hasattr(self, "_pool"):
             self.close_extras()
-            self._pool = self._make(**self._options, seed=seed % (2**31 - self.num_envs))
+            self._pool = self._make(**self._options, seed=(seed or 0) % (2**31 - self.num_envs))
         rows = np.flatnonzero(options["reset_mask"]) if options else np.arange(self.num_envs)
         self._lengths[rows] = 0
         observations, info = self._pool.reset(rows.astype(np.int32))
@@ -79,3 +89,15 @@ def _with_true_bounds(space: Any) -> spaces.Space:
     ):
         return spaces.Box(-np.inf, np.inf, space.shape, space.dtype.type)
     return space
+
+
+@functools.cache
+def _load_egl() -> bool:
+    """Unless it is loaded before EnvPool is, a MuJoCo task ends the process at its first picture."""
+    if sys.platform != "linux":
+        return True
+    try:
+        ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+    except OSError:
+        return False
+    return "envpool" not in sys.modules

@@ -87,7 +87,7 @@ class VectorFromSimulator(VectorEnv):
         info: dict[str, Any] = {}
         for name, value in extras.get("log", {}).items():
             mean = torch.as_tensor(value, dtype=torch.float32, device=device).mean()
-            info[name.lstrip("/")] = mean.expand(self.num_envs)
+            info[name.lstrip("/").replace("/", ".")] = mean.expand(self.num_envs)
         for name, value in extras.items():
             if isinstance(value, Tensor) and value.shape[:1] == (self.num_envs,) and name != "time_outs":
                 info[name] = value

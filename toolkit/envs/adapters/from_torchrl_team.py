@@ -47,6 +47,7 @@ class TeamFromTorchRL(VectorEnv):
         self.team = TeamSpaces(agents, shared if reads_state and len(shared) else None)
         self.single_observation_space = self.team.observation_space
         self.single_action_space = self.team.action_space
+        self._returns = np.zeros((size, len(agents)))
         self._generators = list(getattr(env, "vmas_random_state", ()))
 
     @property
@@ -61,6 +62,7 @@ class TeamFromTorchRL(VectorEnv):
             if seed is not None:
                 self._env.set_seed(seed)
             self._state: Any = self._env.reset(self._state if options else None)
+        self._returns[options["reset_mask"] if options else slice(None)] = 0
         nobody = np.zeros((self.num_envs, len(self.team.agents)), np.float32)
         return self._shown(self._state, rewards=nobody, terminated=nobody, truncated=nobody)
 
@@ -82,6 +84,9 @@ class TeamFromTorchRL(VectorEnv):
         ends = {"terminated": terminated, "truncated": done & ~terminated}
         flags = {name: everybody * own[:, None] for name, own in ends.items()}
         observations, info = self._shown(after, rewards=rewards, **flags)
+        self._returns += rewards
+        for title, names in self.team.groups.items():
+            info[f"return_{title}"] = self._returns[:, np.isin(list(self.team.agents), names)].mean(1)
         return observations, rewards.mean(1), terminated, ends["truncated"], info
 
     def close_extras(self, **kwargs: Any) -> None:
