@@ -84,10 +84,10 @@ def other_algorithms(rounds):
 
 def pixels(rounds):
     print_row(*HEADER, header=True)
-    ours = INLINE | {"ranks": 2, "vectorized": True}
+    ours = INLINE | {"vectorized": True}
     entrants = {
         "SB3": ("sb3", [{"threads": 2, "vector": name} for name in ("ale", "subproc")]),
-        "toolkit": ("ours", [ours]),
+        "toolkit": ("ours", [ours, ours | {"threads": 2}, ours | {"ranks": 2}]),
     }
     if has_bfloat16():
         entrants["toolkit, float32"] = ("ours", [ours | {"precision": "float32"}])

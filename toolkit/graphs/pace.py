@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 _TRIAL_SECONDS, _TRIAL_CALLS = 0.02, 2
-_TRIALS_A_SPELL = 40
+_FIRST_SPELL, _LONGEST_SPELL = 10, 100  # in trials
 # More threads are kept if they take at most this share of the time. Between short calls they spin. A trial of
 # long calls may fall in a moment when workers had the cores, and then shows no gain.
 _SHORT_CALL, _WORTHWHILE_IF_SHORT, _WORTHWHILE_IF_LONG = 0.02, 0.9, 1.2
@@ -47,7 +47,7 @@ class Pace:
 
     def _spells(self) -> Iterator[tuple[int, int]]:
         """Each one's threads, and its length in trials."""
-        length = _TRIALS_A_SPELL // 4  # a run's first calls are slow, and may mislead
+        length = _FIRST_SPELL  # a run's first calls are slow, and may mislead
         while True:
             while (most := min(self._useful, _allowed)) == 1:
                 yield 1, 1
@@ -57,6 +57,6 @@ class Pace:
                 seconds = self._seconds / self._calls
                 share = _WORTHWHILE_IF_SHORT if seconds < _SHORT_CALL else _WORTHWHILE_IF_LONG
                 if seconds < share * least_seconds:
-                    best, least_seconds = threads, seconds
+                    best, least_seconds = threads, min(seconds, least_seconds)
             yield best, length
-            length = min(2 * length, _TRIALS_A_SPELL)
+            length = min(2 * length, _LONGEST_SPELL)

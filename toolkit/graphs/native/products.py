@@ -31,8 +31,6 @@ def with_finishes(steps: Sequence[Step], private: Collection[int]) -> list[Step]
         if (both := _joined(step, reader)) is not None:
             del fused[place]
             fused[later] = both
-            for memory in step.reads:  # they are now read later, and so must not be fused away before
-                uses.reads[memory].append(later)
     return list(fused.values())
 
 
