@@ -194,6 +194,15 @@ def test_an_index_outside_its_tensor_raises(index):
         compiled(example[0], example[1] + index)
 
 
+@pytest.mark.parametrize("processor", ["x86-64", "sandybridge", "haswell", "skylake-avx512", "cooperlake"])
+def test_the_source_compiles_for_each_width_of_vector_whatever_this_machine_has(processor):
+    if library._TUNING != "-march=native":
+        pytest.skip("this compiler is for other processors")
+    flags = [*library._FLAGS, f"-march={processor}", "-fsyntax-only", library._SOURCES / "run.cpp"]
+    done = subprocess.run([*library._compiler(""), *flags], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("processor", ["x86-64", "haswell"])
 def test_narrower_vectors_give_the_same_results(processor, monkeypatch):

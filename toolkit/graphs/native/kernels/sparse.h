@@ -4,6 +4,7 @@
 #ifdef __AVX2__
 typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
 constexpr int SIDE = 64;  // of the square of `right` that is in use; also the bits of a mask
+constexpr int ACROSS = SIDE / LANES;
 constexpr float MOST_DENSITY = LANES == 8 ? 0.6f : 0.25f;  // past it, the dense product is as fast
 
 INLINE unsigned long long nonzero_bits(const float *values, i64 n) {
@@ -66,19 +67,19 @@ static bool sparse_product(const Product p, float *spare) {
             const int finish = k + SIDE < p.depth ? COPY : p.finish;
             for (i64 row = 0; row < p.rows; row++) {
                 const float *values = left(row, k);
-                Eight sums[8], *to = (Eight *)p.out.at(row, j);
-                const Eight *start = (Eight *)from.at(row, j), *beside = (Eight *)p.beside.at(row, j);
-                UNROLLED for (int v = 0; v < 8; v++) sums[v] = start[v];
+                Vector sums[ACROSS], *to = (Vector *)p.out.at(row, j);
+                const Vector *start = (Vector *)from.at(row, j), *beside = (Vector *)p.beside.at(row, j);
+                UNROLLED for (int v = 0; v < ACROSS; v++) sums[v] = start[v];
                 for (auto bits = masks[k / SIDE][row]; bits; bits &= bits - 1) {
                     const i64 at = __builtin_ctzll(bits);
-                    const Eight *right = (Eight *)(square + at * SIDE);
+                    const Vector *right = (Vector *)(square + at * SIDE);
                     asm("" : "+r"(right));  // Intel's processors split a load with an index in two
-                    UNROLLED for (int v = 0; v < 8; v++) sums[v] += values[at] * right[v];
+                    UNROLLED for (int v = 0; v < ACROSS; v++) sums[v] += values[at] * right[v];
                 }
                 if (finish == COPY)
-                    UNROLLED for (int v = 0; v < 8; v++) to[v] = sums[v];
+                    UNROLLED for (int v = 0; v < ACROSS; v++) to[v] = sums[v];
                 else
-                    UNROLLED for (int v = 0; v < 8; v++) to[v] = finished(finish, sums[v], beside[v]);
+                    UNROLLED for (int v = 0; v < ACROSS; v++) to[v] = finished(finish, sums[v], beside[v]);
             }
         }
     return true;
