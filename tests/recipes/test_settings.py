@@ -198,7 +198,6 @@ OWN = {
         "entropy": (0.5, {"env": "CartPole-v1"}),
         "stop_at": (-1e6, {"eval_every": 16}),
     },
-    "reinforce": {"collector": ("sync", {"workers": 2})},
     "threaded_ac": {"collector": ("async", {})},
     "mappo": {"network": (Linear, {"critic": "local"}), "lr_schedule": ("constant", {})},
     "a3c": {"normalize_images": (True, {"env": "toolkit/Catch-v0", "lr": 1e-4})},
@@ -243,6 +242,7 @@ SHARED = {
 }
 NOT_APPLICABLE = {
     ("reinforce", "critic_keys"),  # refused
+    ("reinforce", "collector"),  # none of its collectors acts ahead, so all learn the same
     # The env only evaluates a clone, which learns from no reward, has no critic, and keeps its noise fixed.
     *(("bc", name) for name in ("env_kwargs", "wrappers", "max_episode_steps", "targets", "critic_keys")),
     *(("bc", name) for name in ("shared_std", "log_std_scale")),
@@ -302,6 +302,12 @@ def trained_weights(folder):
 @pytest.mark.parametrize("recipe", recipe_sources())
 def test_the_runs_that_are_compared_repeat(train, recipe):
     assert trained_weights(train(recipe, {})) == trained_weights(train(recipe, {"seed": 1}))
+
+
+@pytest.mark.slow
+def test_reinforce_learns_the_same_from_workers(train):
+    folders = [train("reinforce", own) for own in ({}, {"collector": "sync", "workers": 2})]
+    torch.testing.assert_close(*map(trained_weights, folders), atol=1e-4, rtol=1e-4)
 
 
 def check_at_a_pause(train, name, value, others):
