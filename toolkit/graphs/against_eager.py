@@ -30,40 +30,41 @@ def differs(
     if [(own.shape, own.dtype) for own in expected] != [(own.shape, own.dtype) for own in actual]:
         return True
     starts: list[Tensor | None] = [*[None] * (len(expected) - len(before)), *before]
+    # The first output may be a row of unlike figures, so each number there stands alone.
+    is_row = [index == 0 and start is None and expected[0].ndim == 1 for index, start in enumerate(starts)]
     excess = {}
     for index, (wanted, got, start) in enumerate(zip(expected, actual, starts, strict=True)):
         if not torch.equal(wanted, got):
-            excess[index] = _gap(wanted, got, start is None) - _allowed(wanted, start)
+            excess[index] = _gap(wanted, got, is_row[index]) - _allowed(wanted, start, is_row[index])
     pairs = iter(noise)
     while excess := {index: own for index, own in excess.items() if (own > 0).any()}:
         if (pair := next(pairs, None)) is None:
             return True
         for index, own in excess.items():
-            spread = _gap(pair[0][index], pair[1][index], starts[index] is None).nan_to_num(posinf=0)
+            spread = _gap(pair[0][index], pair[1][index], is_row[index]).nan_to_num(posinf=0)
             excess[index] = own.where(own > _TIMES_THE_NOISE * spread, 0)
     return False
 
 
-def _gap(wanted: Tensor, got: Tensor, is_output: bool) -> Tensor:
+def _gap(wanted: Tensor, got: Tensor, is_row: bool) -> Tensor:
     """Infinite where only one side is NaN."""
     is_same = (wanted == got) | (wanted.isnan() & got.isnan())
     gaps = (wanted.double() - got.double()).abs().nan_to_num(torch.inf, torch.inf)
-    return _size(gaps.masked_fill(is_same, 0), is_output)
+    return _size(gaps.masked_fill(is_same, 0), is_row)
 
 
-def _allowed(wanted: Tensor, start: Tensor | None) -> Tensor | float:
+def _allowed(wanted: Tensor, start: Tensor | None, is_row: bool) -> Tensor | float:
     if not wanted.is_floating_point():
         return 0
     values = wanted.double().nan_to_num(0, 0, 0)
     moved = values if start is None else values - start.double().nan_to_num(0, 0, 0)
     limits = torch.finfo(wanted.dtype)
     # The kernels take a number under `tiny` for zero.
-    return _size(_TOLERANCE * moved.abs() + limits.eps * values.abs() + limits.tiny, start is None)
+    return _size(_TOLERANCE * moved.abs() + limits.eps * values.abs() + limits.tiny, is_row)
 
 
-def _size(values: Tensor, is_output: bool) -> Tensor:
-    """A row of outputs may hold unlike figures, so each number there stands alone."""
-    return values if is_output and values.ndim == 1 else torch.linalg.vector_norm(values)
+def _size(values: Tensor, is_row: bool) -> Tensor:
+    return values if is_row else torch.linalg.vector_norm(values)
 
 
 class Rounding(fx.Interpreter):
