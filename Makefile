@@ -10,7 +10,7 @@ endif
 
 INSTALL := $(PYTHON) -m pip install --quiet --constraint .pins.txt --editable
 
-.PHONY: setup demo pages docs lint test test-all bench bench-systems bench-reliability bench-gpu bench-navigation bench-population scores
+.PHONY: setup demo pages docs lint test test-all bench bench-defaults bench-systems bench-reliability bench-gpu bench-navigation bench-population scores
 
 setup: $(READY)
 
@@ -47,6 +47,9 @@ test-all: lint docs
 
 bench: $(FULL)
 	$(PYTHON) -m tests.bench.speed $(ARGS)
+
+bench-defaults: $(FULL)
+	$(PYTHON) -m tests.bench.defaults $(ARGS)
 
 bench-systems: $(READY)
 	$(PYTHON) -m tests.bench.systems $(ARGS)

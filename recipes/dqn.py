@@ -14,7 +14,7 @@ from torchrl.objectives import DQNLoss, SoftUpdate
 
 from toolkit import InputError
 from toolkit.collect import make_collector
-from toolkit.config import QLearningConfig, setting
+from toolkit.config import QLearningConfig, setting, share_of_frames
 from toolkit.learn import Replay, Update, add_features, make_optimizer
 from toolkit.models import EpsilonGreedy, Spaces, TensorDictAgent, perceptron
 from toolkit.run import EachBatch, Result, Run, main
@@ -25,17 +25,25 @@ class Config(QLearningConfig):
     recipe = "dqn"
     without = {"eval_sample": "the policy is deterministic", "burn_in": "its critic is its policy"}
 
+    steps: int = 32
+    hidden: tuple[int, ...] = (128, 128)
+    layer_norm: bool = True
     replay_size: int = 100_000
-    replay_ratio: float = 32.0
-    minibatch: int = 64
+    replay_ratio: float = 64.0
+    minibatch: int = 128
+    n_step: int = 5
+    lr: float = 1e-3
+    lr_schedule: Literal["constant", "linear"] = setting(
+        "linear", "linear falls to 0 at --frames.", before="constant"
+    )
     max_grad_norm: float = 10.0
     double: bool = setting(True, "The target network values the action that the trained one picks.")
     duelling: bool = setting(True, "Learn a state's value apart from its actions' advantages.")
-    target_every: int = setting(500, "Frames between updates of the target network.", least=1)
+    target_every: int = setting(128, "Frames between updates of the target network.", least=1)
     tau: float = setting(1.0, "How far the target network then moves; 1 copies.", above=0, most=1)
-    epsilon: float = setting(0.05, "The chance of a random action, in the end.", least=0, most=1)
+    epsilon: float = setting(0.03, "The chance of a random action, in the end.", least=0, most=1)
     epsilon_frames: int = setting(
-        50_000, "Frames over which that chance falls from 1, unless --init-from.", least=1
+        share_of_frames(0.2), "Frames over which that chance falls from 1, unless --init-from.", least=1
     )
     value_loss: Literal["l2", "smooth-l1"] = setting(
         "l2", "smooth-l1 plays down rare large rewards and penalties.", before="smooth-l1"

@@ -37,7 +37,6 @@ class Config(CollectorConfig):
     )
     hidden: tuple[int, ...] = (10,)
     activation: tuple[Activation, ...] = ("relu",)
-    normalize: bool = False
     lr: float = 1e-2
     optimizer_eps: float = 1e-8
     max_grad_norm: float = 0.0

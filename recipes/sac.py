@@ -9,18 +9,14 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
-from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
-from torch import Tensor
-from torch.distributions import Categorical
-from torch.nn import Hardtanh
-from torchrl.modules import ProbabilisticActor, TanhNormal
+from torchrl.modules import ProbabilisticActor
 from torchrl.objectives import DiscreteSACLoss, SACLoss, SoftUpdate, TQCLoss
 
 from toolkit import InputError
 from toolkit.collect import make_collector
 from toolkit.config import Env, QLearningConfig, setting
 from toolkit.learn import Replay, Update, add_features, make_optimizer
-from toolkit.models import LastingNoise, Spaces, TensorDictAgent, perceptron
+from toolkit.models import LastingNoise, Spaces, TensorDictAgent, perceptron, sampling_actor
 from toolkit.run import EachBatch, Result, Run, main
 
 
@@ -34,7 +30,7 @@ class Config(QLearningConfig):
 
     env: Env = "Pendulum-v1"
     tau: float = setting(0.005, "How fast the target critics follow.", above=0, most=1)
-    temperature: float = setting(1.0, "First weight of the entropy bonus.", above=0)
+    temperature: float = setting(0.01, "First weight of the entropy bonus.", above=0)
     learn_temperature: bool = setting(True, "Move the temperature until the entropy is as asked.")
     target_entropy: float = setting(-1.0, "That entropy, for each action in [-1, 1].", ignored=for_box)
     entropy_share: float = setting(
@@ -63,24 +59,8 @@ class Config(QLearningConfig):
             raise InputError(f"--drop {self.drop} leaves none of --quantiles {self.quantiles}. Lower it.")
 
 
-def masked(logits: Tensor, mask: Tensor) -> Tensor:
-    return logits.masked_fill(~mask, -1e8)  # with -inf, the entropy would be NaN
-
-
-def make_policy(
-    spaces: Spaces, hidden: tuple[int, ...], mean_clip: float | None = None, **layers: Any
-) -> ProbabilisticActor:
-    if spaces.choices:
-        body = perceptron(spaces, hidden, spaces.options, ["logits"], **layers)
-        masking = [TensorDictModule(masked, ["logits", "action_mask"], ["logits"])] if spaces.masked else []
-        return ProbabilisticActor(
-            TensorDictSequential(body, *masking), ["logits"], distribution_class=Categorical
-        )
-    bounds, keys = spaces.bounds, ["loc", "scale"]
-    body = perceptron(spaces, hidden, 2 * spaces.continuous, keys, NormalParamExtractor("exp"), **layers)
-    if mean_clip:
-        body = TensorDictSequential(body, TensorDictModule(Hardtanh(-mean_clip, mean_clip), ["loc"], ["loc"]))
-    return ProbabilisticActor(body, keys, distribution_class=TanhNormal, distribution_kwargs=bounds)
+def make_policy(spaces: Spaces, **shape: Any) -> ProbabilisticActor:
+    return sampling_actor(spaces, **shape)
 
 
 def make_loss(agent: TensorDictAgent, config: Config) -> SACLoss | DiscreteSACLoss:

@@ -12,6 +12,8 @@ from pathlib import Path
 
 from tests.bench.measure import print_row
 
+HIDDEN = "--env toolkit/PendulumNoVelocity-v0 --frames 20k"
+UNSCALED = "--no-normalize --no-normalize-rewards --warm-up 1000"
 # name: (arguments of `toolkit train`, the score to reach)
 CASES = {
     "ppo-cartpole-async": ("ppo --env CartPole-v1", 475),
@@ -35,10 +37,10 @@ CASES = {
     "dqn-lunarlander": ("dqn --env LunarLander-v3", 220),
     "dqn-memory": ("dqn --env toolkit/CartPoleNoVelocity-v0 --frames 100k --core gru", 400),
     "dqn-no-memory": ("dqn --env toolkit/CartPoleNoVelocity-v0 --frames 100k", 0),
-    "sac-memory": ("sac --env toolkit/PendulumNoVelocity-v0 --frames 20k --core gru", -250),
-    "sac-no-memory": ("sac --env toolkit/PendulumNoVelocity-v0 --frames 20k", -2000),
-    "td3-memory": ("td3 --env toolkit/PendulumNoVelocity-v0 --frames 20k --core gru", -250),
-    "td3-no-memory": ("td3 --env toolkit/PendulumNoVelocity-v0 --frames 20k", -2000),
+    "sac-memory": (f"sac {HIDDEN} --preset published --core gru", -250),
+    "sac-no-memory": (f"sac {HIDDEN} --preset published", -2000),
+    "td3-memory": (f"td3 {HIDDEN} {UNSCALED} --core gru", -250),
+    "td3-no-memory": (f"td3 {HIDDEN} {UNSCALED}", -2000),
     "threaded-catch": ("threaded_ac", 0.8),
     "threaded-adagrad": ("threaded_ac --preset catch-adagrad", 0.8),
     "threaded-cartpole": ("threaded_ac --env CartPole-v1", 475),

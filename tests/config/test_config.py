@@ -90,7 +90,7 @@ def test_bad_values_are_named(settings, message):
 @pytest.mark.parametrize(("recipe", "preset"), [(r, p) for r in recipe_sources() for p in presets_of(r)])
 def test_every_preset_is_a_valid_config(recipe, preset):
     config = importlib.import_module(f"toolkit.recipes.{recipe}").Config(preset=preset)
-    assert config.env == presets_of(recipe)[preset]["env"]
+    assert (config.preset, config.env) == (preset, presets_of(recipe)[preset].get("env", config.env))
 
 
 def test_env_kwargs_add_to_the_files_unless_given_empty(tmp_path):

@@ -69,7 +69,7 @@ def test_an_action_is_learnt_in_its_boxs_own_scale(tmp_path):
     ("low", "high", "mean", "std"),
     [
         (5, 35, 20, 15),
-        (-2, 2, 0, 1),
+        (-2, 2, 0, 2),
         (-1e3, 1e3, 0, 1e3),
         (0, 1, 0.5, 0.5),
         (5, np.inf, 6, 1),

@@ -9,7 +9,7 @@ RECIPES = {
     "ppo": {"collector": "inline", "epochs": 1, "env": "Pendulum-v1"},
     **{
         name: {"warm_up": 16, "replay_ratio": 1, "minibatch": 8, "hidden": (8,)}
-        for name in ("sac", "td3", "dqn")
+        for name in ("sac", "csac", "td3", "dqn")
     },
     "bc": {"env": "Pendulum-v1"},
     "threaded_ac": {},

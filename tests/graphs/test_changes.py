@@ -214,6 +214,7 @@ def test_a_run_that_has_gone_eager_resumes_to_the_bit(tmp_path, monkeypatch):
     def train(name, frames):
         settings = {"preset": "none", "env": "CartPole-v1", "hidden": (8,), "warm_up": 0, "steps": 4}
         settings |= {"minibatch": 8, "replay_ratio": 4, "eval_episodes": 1, "compile": "on", "resume": True}
+        settings |= {"epsilon_frames": 99, "lr_schedule": "constant"}
         dqn.train(dqn.Config(**settings, frames=frames, out=tmp_path / name), alternate)
         return losses[-1].state_dict()
 

@@ -49,7 +49,7 @@ class Numbered(gymnasium.Env):
 def filled(batches=1, **settings):
     """A memory that has been given that many batches, the batches, and a function that makes a new memory."""
     base = {"preset": "none", "env": Counter, "envs": 1, "steps": 6, "replay_size": 100, "warm_up": 0}
-    config = dqn.Config(**base | settings)
+    config = dqn.Config(**base | {"normalize": False, "normalize_rewards": False, "n_step": 1} | settings)
     source = EnvSource.from_settings(vars(config))
     agent = make_agent(
         config, source.spaces, dqn.make_policy, {"hidden": (), "layer_norm": False, "duelling": False}

@@ -15,7 +15,7 @@ from tests.recipes.test_off_policy import named, train
 from tests.tiny_envs import Counter, Recall
 from toolkit.learn import add_features
 from toolkit.learn.replay.sequences import sequence_errors
-from toolkit.recipes import dqn, sac, td3
+from toolkit.recipes import csac, dqn, sac, td3
 
 CORE = {"core": "gru", "core_size": 3, "minibatch": 12}
 
@@ -99,14 +99,30 @@ def pushed_recall():
 @pytest.mark.parametrize(
     ("recipe", "settings"),
     [
-        (dqn, {"env": Recall, "core": "lstm", "target_every": 32, "epsilon_frames": 300, "priority": 0.5}),
+        (
+            dqn,
+            {
+                "env": Recall,
+                "core": "lstm",
+                "n_step": 1,
+                "target_every": 32,
+                "epsilon_frames": 300,
+                "priority": 0.5,
+            },
+        ),
         (sac, {"env": Recall, "core": "gru", "temperature": 0.1, "n_step": 2}),
         (sac, {"env": pushed_recall, "core": "gru", "temperature": 0.1, "quantiles": 3, "drop": 0}),
+        (csac, {"env": Recall, "core": "gru", "n_step": 2}),
+        (csac, {"env": pushed_recall, "core": "lstm", "n_step": 1, "priority": 0.5}),
         (td3, {"env": pushed_recall, "core": "gru", "noise": 0.5, "burn_in": 10}),
         pytest.param(
             sac, {"env": pushed_recall, "core": "lstm", "collector": "async"}, marks=pytest.mark.slow
         ),
-        pytest.param(dqn, {"env": Recall, "core": "gru", "ranks": 2, "frames": 1600}, marks=pytest.mark.slow),
+        pytest.param(
+            dqn,
+            {"env": Recall, "core": "gru", "n_step": 1, "ranks": 2, "frames": 1600},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_it_learns_to_repeat_what_it_saw_a_step_ago(tmp_path, recipe, settings):

@@ -39,8 +39,8 @@ def test_the_stored_density_is_that_of_the_unclipped_sample():
     model, [collected] = collect(small_config(env="Pendulum-v1", log_std=2.0))
     batch = collected.batch
     assert batch["action"].abs().max() > 2
-    assert 5 < batch["action"].std() < 10
-    expected = Normal(model(batch)[0], np.exp(2.0)).log_prob(batch["action"]).squeeze(-1)
+    assert 10 < batch["action"].std() < 20
+    expected = Normal(model(batch)[0], 2 * np.exp(2.0)).log_prob(batch["action"]).squeeze(-1)
     torch.testing.assert_close(batch["action_log_prob"], expected)
 
 

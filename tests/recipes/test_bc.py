@@ -13,7 +13,7 @@ from toolkit.collect import Decisions
 from toolkit.envs import EnvSource
 from toolkit.models import Spaces
 from toolkit.parallel import Ranks
-from toolkit.recipes import bc, dqn, ppo, sac, td3
+from toolkit.recipes import bc, csac, dqn, ppo, sac, td3
 
 SMALL = {
     "hidden": (16,),
@@ -72,7 +72,7 @@ def test_each_row_comes_once_a_lap_also_after_a_resume(tmp_path):
     assert data.collect().batch["observation"].flatten().tolist() == seen[1, 1:4].tolist()
 
 
-@pytest.mark.parametrize("recipe", [ppo, sac, td3])
+@pytest.mark.parametrize("recipe", [ppo, sac, csac, td3])
 def test_a_run_that_starts_from_the_clone_takes_its_network_and_its_actions(tmp_path, pendulum, recipe):
     own = {"collector": "inline"} if recipe is ppo else {"warm_up": 8}
     options = {"env": "Pendulum-v1", "envs": 1, "steps": 8, "frames": 8, "lr": 0, "eval_episodes": 1}

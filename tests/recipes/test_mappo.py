@@ -288,7 +288,9 @@ def test_an_env_in_turns_is_converted_if_pettingzoo_can(tmp_path):
         train(tmp_path / "turns", env=InTurns)
 
 
-@pytest.mark.parametrize("recipe", ["ppo", "sac", "dqn", "a2c", "a3c", "reinforce", "threaded_ac", "td3"])
+@pytest.mark.parametrize(
+    "recipe", ["ppo", "sac", "dqn", "a2c", "a3c", "reinforce", "threaded_ac", "td3", "csac"]
+)
 def test_a_single_agent_recipe_points_here(recipe, cli, tmp_path):
     status, _, errors = cli(f"train {recipe} --env {SPREAD} --out run")
     assert (status, "Use the recipe mappo" in errors, (tmp_path / "run").exists()) == (2, True, False)

@@ -1,4 +1,4 @@
-"""SAC, TD3 and DQN as whole runs."""
+"""The off-policy recipes as whole runs."""
 
 import signal
 
@@ -12,12 +12,13 @@ import toolkit
 from tests.helpers import last_checkpoint, rows, start_training, summary
 from tests.tiny_envs import Counter, Everything, Forbidden, Line, Match
 from toolkit.learn.replay import memory
-from toolkit.recipes import dqn, sac, td3
+from toolkit.recipes import csac, dqn, sac, td3
 from toolkit.store.pages import Pages
 
 slow = pytest.mark.slow
 SMALL = {"preset": "none", "hidden": (16,), "envs": 2, "steps": 8, "minibatch": 32, "replay_ratio": 16}
 SMALL |= {"warm_up": 32, "replay_size": 200, "eval_episodes": 1, "log_every": 0, "device": "cpu"}
+SMALL |= {"lr_schedule": "constant"}
 CUDA = {"device": "cuda", "compile": "on", "cuda_graphs": True}
 
 
@@ -47,6 +48,9 @@ class Thermostat(gymnasium.Env):
     [
         (sac, {"temperature": 0.1}),
         (td3, {"noise": 0.3, "compile": "on"}),
+        (csac, {"compile": "on"}),
+        pytest.param(csac, {"ranks": 2, "frames": 1600}, marks=slow),
+        pytest.param(csac, CUDA, marks=pytest.mark.cuda),
         (sac, {"temperature": 0.1, "quantiles": 5, "noise_steps": 3, "priority": 0.5, "compile": "on"}),
         pytest.param(sac, {"temperature": 0.1, "collector": "async", "compile": "on"}, marks=slow),
         pytest.param(td3, {"noise": 0.3, "ranks": 2, "frames": 1600}, marks=slow),
@@ -63,7 +67,9 @@ def test_it_learns_an_action_in_its_own_bounds(tmp_path, recipe, settings):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "settings"), [(sac, {}), (dqn, {}), pytest.param(dqn, CUDA, marks=pytest.mark.cuda)], ids=named
+    ("recipe", "settings"),
+    [(sac, {}), (csac, {}), (dqn, {}), pytest.param(dqn, CUDA, marks=pytest.mark.cuda)],
+    ids=named,
 )
 def test_it_learns_from_images_and_never_takes_a_masked_action(tmp_path, recipe, settings):
     options = {"env": Forbidden, "frames": 480, "lr": 0.003, "eval_episodes": 8, "compile": "on"}
@@ -167,6 +173,7 @@ def test_epsilon_falls_and_that_share_of_actions_is_random(tmp_path):
         (sac, {"env": lambda: Counter(actions=Box(-np.inf, 1, (1,)))}, "finite bounds.*Use ppo"),
         (sac, {"env": Everything, "ignore_keys": ["note"]}, "Use ppo"),
         (sac, {"env": "CartPole-v1", "quantiles": 5}, "needs continuous actions"),
+        (csac, {"env": Everything, "ignore_keys": ["note"]}, "Use ppo"),
         (sac, {"quantiles": 2}, "--drop 2 leaves none"),
     ],
 )
@@ -181,6 +188,7 @@ def test_a_pair_that_makes_no_sense_is_refused_before_training(tmp_path, recipe,
     [
         (sac, {"noise_steps": 4, "normalize": True}, "pt2"),
         (dqn, {"env": "Taxi-v4"}, "pt2"),
+        (csac, {}, "pt2"),
         pytest.param(sac, {"env": "Taxi-v4"}, "onnx", marks=slow),
         pytest.param(sac, {}, "onnx", marks=slow),
         pytest.param(td3, {"noise_steps": 4, "normalize": True}, "onnx", marks=slow),
@@ -218,6 +226,8 @@ EVERYTHING = {"n_step": 2, "priority": 0.5, "layer_norm": True, "normalize": Tru
 VARIANTS = [
     (sac, {"noise_steps": 3, "quantiles": 4, "frame_stack": 2}),
     (sac, {"env": "tests.tiny_envs:Forbidden"}),
+    (csac, {"critic_hidden": (8,)}),
+    (csac, {"env": "tests.tiny_envs:Forbidden", "critic_hidden": (8,)}),
     (
         td3,
         {

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from tests.helpers import last_checkpoint
 from tests.tiny_envs import Counter
 from toolkit.models import Spaces, TensorDictAgent
-from toolkit.recipes import dqn, sac, td3
+from toolkit.recipes import csac, dqn, sac, td3
 
 ROWS = 4000
 
@@ -114,6 +114,61 @@ def test_discrete_sac_averages_over_the_legal_actions(ending, discount):
     assert terms["loss_qvalue"].item() == pytest.approx(2 * target**2)
 
 
+def categorical(actions, actor, targets, masked=False, **settings):
+    """Its atoms are the whole numbers from -5 to 5. Each target critic is sure of one for each action."""
+    config = csac.Config(preset="none", critic_hidden=(), atoms=11, gamma=0.5, **settings)
+    agent = TensorDictAgent(csac.make_policy, Spaces(Box(-1, 1, (1,)), actions, masked=masked), hidden=())
+    loss = csac.CategoricalSACLoss(agent, config)
+    set_outputs(TensorDict.from_module(loss.actor), actor)
+    set_outputs(TensorDict.from_module(loss.critics), [0.0])
+    for critic, values in zip(loss.targets, targets, strict=True):
+        odds = [99.0 * (atom == value) for value in values for atom in range(-5, 6)]
+        set_outputs(TensorDict.from_module(critic), odds)
+    torch.manual_seed(0)
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("lower", "ending", "expected"),
+    [
+        (3, {}, {2: 0.5, 3: 0.5}),
+        (3, {"terminated": True}, {1: 1}),
+        (-2, {"steps": 3}, {0: 0.25, 1: 0.75}),
+        (4, {}, {3: 1}),
+    ],
+)
+def test_csac_shares_the_lower_critics_moved_return_between_two_atoms(lower, ending, expected):
+    loss = categorical(Box(10, 30, (1,)), [0.0, 0], [[5], [lower]], temperature=1e-9)
+    target = loss.target(step([20.0], **ending))[0].tolist()
+    assert target == pytest.approx([expected.get(atom, 0) for atom in range(-5, 6)], abs=1e-5)
+    cross_entropy, error = loss.value_loss(step([20.0], **ending))  # the critics give each atom 1/11
+    mean = sum(atom * chance for atom, chance in expected.items())
+    assert (cross_entropy.item(), error.item()) == pytest.approx((2 * math.log(11), mean), abs=1e-4)
+
+
+@pytest.mark.parametrize(("reward", "atom"), [(99, -1), (-99, 0)])
+def test_csac_gives_a_return_beyond_its_atoms_to_the_nearest(reward, atom):
+    batch = step([0.0])
+    batch["next", "reward"].fill_(reward)
+    assert categorical(Box(-1, 1, (1,)), [0.0, 0], [[0], [0]]).target(batch)[0, atom] == pytest.approx(1)
+
+
+def test_csac_measures_entropy_with_actions_in_plus_or_minus_1():
+    loss = categorical(Box(100, 900, (1,)), [0.0, math.log(0.01)], [[4], [2]], temperature=0.5)
+    entropy, batch = 0.5 * math.log(2 * math.pi * math.e * 0.01**2), step([500.0], rows=ROWS)
+    mean = (loss.target(batch) * loss.support).sum(-1).mean().item()
+    assert mean == pytest.approx(1 + 0.5 * (2 + 0.5 * entropy), abs=0.02)
+    terms = loss(batch)
+    assert terms["loss_actor"].item() == pytest.approx(-0.5 * entropy, abs=0.03)
+    assert terms["loss_alpha"].item() == pytest.approx(math.log(0.5) * (entropy + 0.5), abs=0.05)
+
+
+def test_discrete_csac_averages_the_lower_critic_of_each_legal_action():
+    loss = categorical(Discrete(3), [0.0], [[-4, 3, 5], [2, 1, 5]], masked=True, temperature=2)
+    mean = (loss.target(step(1, mask=[True, True, False])) * loss.support).sum().item()
+    assert mean == pytest.approx(1 + 0.5 * ((-4 + 1) / 2 + 2 * math.log(2)), abs=1e-4)
+
+
 @pytest.mark.parametrize("recipe", [sac, td3, dqn])
 def test_priorities_are_absolute_errors(recipe, tmp_path):
     """With gamma 0, no learning and a reward near 100, every error is near 100."""
@@ -133,6 +188,14 @@ def test_priorities_are_absolute_errors(recipe, tmp_path):
         "eval_episodes": 1,
     }
     recipe.train(
-        recipe.Config(env=lambda: Rich(actions=actions), gamma=0, lr=0, priority=1, out=tmp_path, **options)
+        recipe.Config(
+            env=lambda: Rich(actions=actions),
+            gamma=0,
+            lr=0,
+            priority=1,
+            normalize_rewards=False,
+            out=tmp_path,
+            **options,
+        )
     )
     assert last_checkpoint(tmp_path)["tracked"]["replay"]["highest"] == pytest.approx(100, abs=5)

@@ -22,17 +22,26 @@ from toolkit.config.fields import flag, settings_of
 TINY = {"preset": "none", "env": "Pendulum-v1", "max_episode_steps": 6, "frames": 48, "envs": 2, "lr": 0.05}
 TINY |= {"hidden": (4,), "eval_episodes": 1, "device": "cpu", "log_every": 0}
 OFF_POLICY = {"steps": 8, "minibatch": 8, "replay_ratio": 2, "warm_up": 16, "replay_size": 100}
+PLAIN = {"n_step": 1, "lr_schedule": "constant"}
 BASES = {
     "ppo": {"steps": 8, "minibatch": 8, "epochs": 2, "collector": "inline"},
     "mappo": {"steps": 8, "minibatch": 8, "epochs": 2, "collector": "inline"},
     "a2c": {"steps": 8, "ranks": 1, "core": "mlp"},
     "a3c": {"steps": 8, "workers": 1, "log_every": 48},  # one worker that never pauses repeats
-    "reinforce": {"ranks": 1, "normalize": True},
+    "reinforce": {"ranks": 1},
     "threaded_ac": {"steps": 8, "minibatch": 16, "collector": "inline"},
     "bc": {"steps": 8, "minibatch": 8, "normalize": True},
     "sac": OFF_POLICY,
+    "csac": OFF_POLICY
+    | {
+        "replay_ratio": 4,
+        "critic_hidden": (4,),
+    }
+    | PLAIN,
     "td3": OFF_POLICY | {"replay_ratio": 4},
-    "dqn": OFF_POLICY | {"env": "CartPole-v1", "target_every": 32, "epsilon_frames": 16, "frames": 64},
+    "dqn": OFF_POLICY
+    | {"env": "CartPole-v1", "target_every": 32, "epsilon_frames": 16, "frames": 64}
+    | PLAIN,
 }
 
 
@@ -113,6 +122,8 @@ LEARNING = {
     "log_std_scale": (0.1, {}),
     "log_std": (-1, {}),
     "scale_actions": (False, {"env": Thermostat}),
+    "scale_near_bounds": (False, {}),
+    "normalize_eps": (1.0, {}),
     "scale_images": (False, {"env": Grid}),
     "normalize": (False, {}),
     "normalize_images": (True, {"env": Grid}),
@@ -146,7 +157,9 @@ LEARNING = {
     "replay_ratio": (4, {}),
     "warm_up": (32, {}),
     "tau": (0.9, {}),
-    "temperature": (0.01, {}),
+    "temperature": (1.0, {}),
+    "critic_hidden": ((3,), {}),
+    "atoms": (5, {}),
     "target_entropy": (5, {}),
     "entropy_share": (1, {"env": "CartPole-v1"}),
     "learn_temperature": (False, {}),
@@ -180,9 +193,8 @@ FOR_REPLAY = {
     "replay_size": (32, {"frames": 80}),
     "precision": ("bfloat16", WIDE),
     "replay_ratio": (7, {}),
-    "normalize": (True, {}),
-    "normalize_rewards": (True, {}),
     "burn_in": (2, {}),
+    "reward_clip": (0.5, {"normalize_rewards": False}),
     "lr_schedule": ("linear", {}),
     "core_burn_in": (0, RECURRENT | {"frames": 80}),
     "critic_keys": (["b"], {"env": TwoKeys}),
@@ -202,10 +214,12 @@ OWN = {
     "mappo": {"network": (Linear, {"critic": "local"}), "lr_schedule": ("constant", {})},
     "a3c": {"normalize_images": (True, {"env": "toolkit/Catch-v0", "lr": 1e-4})},
     "sac": FOR_REPLAY,
+    "csac": FOR_REPLAY | {"layer_norm": (False, {}), "reward_clip": (0.5, {})},
     "td3": FOR_REPLAY | {"normalize_images": (True, {"env": Lamp})},
     "dqn": FOR_REPLAY
     | {
         "env": ("Acrobot-v1", {}),
+        "layer_norm": (False, {}),
         "normalize_images": (True, {"env": "toolkit/Catch-v0"}),
         "env_kwargs": ({"sutton_barto_reward": True}, {}),
         "ignore_keys": (["desired_goal"], {"env": Line}),
@@ -245,8 +259,9 @@ NOT_APPLICABLE = {
     ("reinforce", "collector"),  # none of its collectors acts ahead, so all learn the same
     # The env only evaluates a clone, which learns from no reward, has no critic, and keeps its noise fixed.
     *(("bc", name) for name in ("env_kwargs", "wrappers", "max_episode_steps", "targets", "critic_keys")),
-    *(("bc", name) for name in ("shared_std", "log_std_scale")),
+    *(("bc", name) for name in ("shared_std", "log_std_scale", "scale_near_bounds")),
     ("dqn", "critic_keys"),  # refused
+    ("csac", "normalize_rewards"),  # refused
     ("td3", "targets"),  # the navigation task's actions are discrete
     *(("mappo", name) for name in ("wrappers", "frame_stack", "scene_heads", "targets")),  # refused
 }
@@ -324,7 +339,13 @@ def check_at_a_pause(train, name, value, others):
 @pytest.mark.parametrize(("recipe", "name"), cases(LEARNING))
 def test_a_setting_changes_what_is_learnt(train, recipe, name):
     value, others = (LEARNING | OWN.get(recipe, {}))[name]
-    if recipe == "a3c" and name in ("stop_at", "normalize", "normalize_rewards", "normalize_images"):
+    if recipe == "a3c" and name in (
+        "stop_at",
+        "normalize",
+        "normalize_eps",
+        "normalize_rewards",
+        "normalize_images",
+    ):
         # These act only when the workers pause, which they do when the first part of a resumed run ends.
         needed = {"normalize_images": others, "stop_at": {"max_episode_steps": 1}}
         return check_at_a_pause(train, name, value, needed.get(name, {}))
@@ -377,6 +398,7 @@ def test_a_shared_flag_is_in_every_recipe_or_is_refused_with_a_reason(cli, recip
     ("recipe", "settings", "reason"),
     [
         ("dqn", {"critic_keys": ["b"]}, "acts with its critic"),
+        ("csac", {"normalize_rewards": False}, "fixed range"),
         ("reinforce", {"critic_keys": ["b"], "env": TwoKeys}, "needs a recipe with a critic"),
         ("bc", {"critic_keys": ["b"], "env": TwoKeys}, "needs a recipe with a critic"),
         ("reinforce", {"collector": "async"}, "cannot play whole episodes with the newest weights"),
@@ -399,7 +421,7 @@ def test_mappo_has_every_setting_of_ppo():
     )
 
 
-@pytest.mark.parametrize("recipe", ["sac", "td3", "dqn"])
+@pytest.mark.parametrize("recipe", ["sac", "csac", "td3", "dqn"])
 def test_bfloat16_also_works_where_the_cpus_kernels_do_not_run(train, recipe):
     exact, rounded = (
         trained_weights(train(recipe, {"precision": name, "lr": 1e-3})) for name in ("float32", "bf16")

@@ -38,7 +38,9 @@ class Gamble(gymnasium.Env):
         return ONE, (-50.0 if self.np_random.random() < 0.1 else 2.0) if action else 1.0, True, False, {}
 
 
-@pytest.mark.parametrize(("settings", "action"), [({}, 0), ({"value_loss": "smooth-l1"}, 1)])
+@pytest.mark.parametrize(
+    ("settings", "action"), [({}, 0), ({"value_loss": "smooth-l1", "normalize_rewards": False}, 1)]
+)
 def test_dqn_takes_a_sure_1_over_a_gamble_worth_less(settings, action, tmp_path):
     options = {
         "frames": 1600,

@@ -18,14 +18,14 @@ PPO = {"steps": 8, "minibatch": 8, "epochs": 2, "sequence": 4, "collector": "inl
 A2C = {"steps": 8, "ranks": 1}
 REPLAY = {"steps": 4, "replay_size": 32, "minibatch": 8, "collector": "inline"}
 DICT = {"env": "tests.tiny_envs:Everything", "ignore_keys": ["note"], "critic_keys": ["secret"]}
-RETUNED = {"lag_correction": False}
+RETUNED = {"lag_correction": False, "normalize_eps": 1e-8, "scale_near_bounds": False}
 
 STORED = {
     "ppo-mlp": ("ppo", PPO | {"env": "Pendulum-v1"}),
     "ppo-dict": ("ppo", PPO | DICT),
     "a2c-gru": ("a2c", A2C),
     "threaded-image": ("threaded_ac", REPLAY | {"env": "toolkit/Catch-v0", "replay_size": 8, "hidden": (1,)}),
-    "reinforce-mlp": ("reinforce", {"ranks": 1}),
+    "reinforce-mlp": ("reinforce", {"ranks": 1, "normalize": False}),
     "a3c-mlp": ("a3c", {"steps": 4, "workers": 1, "log_every": 16}),
 }
 REPEATABLE = [name for name in STORED if name not in ("a3c-mlp", "threaded-image")]

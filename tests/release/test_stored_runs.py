@@ -1,5 +1,6 @@
 """The runs that commit a0764f4 stored open whole. `runs.py` made them."""
 
+import importlib
 import json
 import shutil
 from pathlib import Path
@@ -11,6 +12,7 @@ import toolkit
 from tests.helpers import rows, without_statistics
 from tests.release import runs
 from toolkit.config.toml import from_stored
+from toolkit.experiments.sweeping.points import Plan
 from toolkit.recipes import dqn
 from toolkit.store.folder import open_checkpoint
 
@@ -64,3 +66,21 @@ def test_a_stored_frame_size_shrinks_nothing_without_atari(tmp_path):
     (tmp_path / "copied.toml").write_text(text)
     assert dqn.Config.from_file(tmp_path / "copied.toml").frame_size is None
     assert from_stored(open_checkpoint(RELEASE / "dqn")["config"])["frame_size"] is None
+
+
+@pytest.mark.parametrize("name", ["td3", "dqn"])
+def test_a_run_that_starts_from_it_scales_as_it_did(name, tmp_path):
+    recipe = importlib.import_module(f"toolkit.recipes.{name}")
+    settings = {key: runs.TRAINED[name][1].get(key, 1) for key in ("env", "hidden", "frame_stack")}
+    settings |= {"preset": "none", "frames": 32, "lr": 0, "eval_episodes": 1, "out": tmp_path}
+    recipe.train(config := recipe.Config(**settings, init_from=RELEASE / name))
+    assert {config.normalize, config.normalize_rewards, config.layer_norm} == {False}
+    assert runs.behaviour(tmp_path) == pytest.approx(BEHAVIOUR[name], rel=1e-4, abs=1e-5)
+
+
+def test_a_sweep_of_it_goes_on_with_the_defaults_that_it_had(tmp_path):
+    settings = runs.SMALL | runs.TRAINED["dqn"][1]
+    run = shutil.copytree(RELEASE / "dqn", tmp_path / "run")
+    assert Plan(dqn, None, settings, []).trial({}, run).status == "finished"
+    with pytest.raises(toolkit.InputError, match="was run with --normalize False"):
+        Plan(dqn, None, settings | {"normalize": True}, []).trial({}, run)

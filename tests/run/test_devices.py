@@ -31,11 +31,13 @@ CASES = {
     **{f"sac {name}": SAC | {"collector": name} for name in ("inline", "async", "server")},
     "sac quantiles": SAC | {"quantiles": 3, "noise_steps": 2, "n_step": 2, "priority": 0.5},
     "sac masked": SAC | {"env": "Taxi-v4"},
+    "csac": SAC | {"noise_steps": 2, "priority": 0.5},
+    "csac masked": SAC | {"env": "Taxi-v4"},
     "td3": SAC | {"noise_steps": 2, "priority": 0.5},
     "dqn": SAC | {"env": "Taxi-v4", "target_every": 8},
     "sac gru": SAC
     | {"core": "gru", "sequence": 2, "n_step": 2, "normalize": True, "normalize_rewards": True},
-    "dqn lstm": SAC | {"env": "Taxi-v4", "core": "lstm", "sequence": 2, "priority": 0.5},
+    "dqn lstm": SAC | {"env": "Taxi-v4", "core": "lstm", "sequence": 2, "n_step": 1, "priority": 0.5},
     "bc": {"steps": 4, "minibatch": 4},
     "a2c gae": {"steps": 4},
     "a2c monte-carlo": {"returns": "monte-carlo"},
@@ -88,9 +90,9 @@ def test_copies_and_waits_of_an_off_policy_batch(recipe, updates, device, tmp_pa
     found = traffic_of_a_batch(recipe, tmp_path, monkeypatch, **OFF_POLICY, device=device, env=env)
     # A step on the card takes one copy each way. On the CPU none does, and the weights come once.
     steps, weights = (4, 0) if device == "cuda" else (0, 1)
-    # New rows and a draw's places go up. The metrics of all its updates come back together.
-    reads = steps + weights + 1 + (recipe is dqn)  # it logs epsilon
-    assert found == {"uploads": steps + 2, "reads": reads, "waits": reads, "replays": steps + updates}
+    # New rows, their statistics and a draw's places go up. The metrics of all its updates come back together.
+    reads = steps + weights + 1 + 2 * (recipe is dqn)  # it logs epsilon and a value
+    assert found == {"uploads": steps + 3, "reads": reads, "waits": reads + 1, "replays": steps + updates}
 
 
 @pytest.mark.parametrize("recipe", [ppo, a2c])

@@ -18,7 +18,7 @@ from toolkit.recipes import dqn, ppo
 from toolkit.store.pages import Pages
 
 pytestmark = pytest.mark.usefixtures("small_pages")
-SETTINGS = {"frames": 160, "replay_ratio": 1, "save_every": 48, "compile": "off"}
+SETTINGS = {"frames": 160, "replay_ratio": 1, "save_every": 48, "steps": 16, "compile": "off"}
 
 
 def held(folder):

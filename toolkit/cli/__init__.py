@@ -7,7 +7,11 @@ from collections.abc import Sequence
 from toolkit.errors import InputError, exit_status, keep_output_for_results, require_posix, suggest
 
 _COMMANDS = {
-    "train": ("training", "RECIPE [FLAGS]", "Train an agent."),
+    "train": (
+        "training",
+        "[RECIPE] [FLAGS]",
+        "Train an agent. With only --env, pick a recipe that suits it.",
+    ),
     "resume": ("training", "RUN [FLAGS]", "Continue a run, to its budget or to a new --frames."),
     "eval": ("evaluating", "RUN [FLAGS]", "Score a run's policy."),
     "sweep": ("studies", "RECIPE --out DIR", "Train many seeds and settings side by side."),

@@ -18,10 +18,11 @@ def recipe_sources() -> dict[str, str]:
     return {file.name.removesuffix(".py"): file.read_text("utf-8") for file in scripts}
 
 
-def require_recipe(name: str) -> None:
+def require_recipe(name: str) -> str:
     known = recipe_sources()
     if name not in known:
         raise InputError(f"There is no recipe {name!r}.{suggest(name, known)} There are: {', '.join(known)}.")
+    return name
 
 
 def list_command(arguments: Sequence[str]) -> None:

@@ -14,7 +14,7 @@ from toolkit.config.fields import Setting, check_all, flag, settings_of
 from toolkit.config.presets import built_in_file
 from toolkit.config.toml import from_stored, layered, read_toml
 from toolkit.config.user_code import open_recipe
-from toolkit.errors import InputError
+from toolkit.errors import InputError, notice
 from toolkit.files import user_path
 from toolkit.parallel import forkserver
 
@@ -24,10 +24,15 @@ _RECIPE = Setting("recipe", str | None, None, "The file of your own recipe, if t
 def train_command(arguments: Sequence[str]) -> None:
     if not arguments or arguments[0].startswith("-"):
         known = ", ".join(recipe_sources())
-        usage = f"toolkit train RECIPE [FLAGS], where RECIPE is your FILE.py or one of: {known}."
+        usage = (
+            f"toolkit train RECIPE [FLAGS], where RECIPE is your FILE.py or one of: {known}. "
+            "Or `toolkit train --env ID [FLAGS]`, which picks one."
+        )
         if {"-h", "--help"} & set(arguments):
             return print(f"{usage}\nSee a recipe's flags with `toolkit train RECIPE --help`.")
-        raise InputError(f"RECIPE comes first: {usage}")
+        if "--env" not in _typed(arguments):
+            raise InputError(f"RECIPE comes first: {usage}")
+        arguments = [_picked_recipe(arguments), *arguments]
     name, *flags = arguments
     if not name.endswith(".py"):
         require_recipe(name)
@@ -37,6 +42,28 @@ def train_command(arguments: Sequence[str]) -> None:
     from toolkit.run import main
 
     main(recipe.Config, recipe.train, flags, f"toolkit train {name}")
+
+
+def _picked_recipe(flags: Sequence[str]) -> str:
+    forkserver.start()
+    _import_recipe("ppo")
+    from toolkit.config.flags import FILE, given_flags
+    from toolkit.experiments.choosing import CONFIGS, choose_for
+    from toolkit.store.folder import RunFolder
+
+    settings = {name: own for config in CONFIGS.values() for name, own in settings_of(config).items()}
+    given = given_flags([*settings.values(), FILE], flags, "toolkit train RECIPE")
+    file = given.pop("config", None)
+    given = {name: settings[name].check(value) for name, value in given.items()}
+    if given.get("resume") and given.get("out") and (begun := RunFolder(given["out"]).read_summary()):
+        return require_recipe(str(begun["recipe"]))  # the clock might pick another this time
+    if file:
+        given = {
+            name: settings[name].check(own) for name, own in read_toml(file).items() if name in settings
+        } | given
+    recipe, reason = choose_for(given)
+    notice(f"Chose {recipe}, as {reason}.")
+    return recipe
 
 
 def resume_command(arguments: Sequence[str]) -> None:

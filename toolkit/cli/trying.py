@@ -1,12 +1,13 @@
 """`toolkit check`."""
 
+import shlex
 from collections.abc import Sequence
 
 import toolkit
 from toolkit.cli.arguments import parse_command
 from toolkit.config import RunConfig
 from toolkit.config.fields import settings_of
-from toolkit.errors import InputError
+from toolkit.errors import InputError, printable
 
 
 def check_command(arguments: Sequence[str]) -> None:
@@ -21,3 +22,4 @@ def check_command(arguments: Sequence[str]) -> None:
     print(report)
     if report.errors:
         raise InputError(f"{env} cannot be trained on until the errors above are fixed.")
+    print(printable(f"Train on it with: {shlex.join(['toolkit', 'train', '--env', *arguments])}"))

@@ -1,6 +1,7 @@
 """Settings: one resolver for defaults, presets, TOML files, flags and Python keywords."""
 
 from toolkit.config.bases import AgentConfig, QLearningConfig, RunConfig
+from toolkit.config.budget import share_of_frames
 from toolkit.config.fields import setting
 from toolkit.config.groups import Env, RankSettings
 from toolkit.config.learning_groups import (
@@ -23,4 +24,5 @@ __all__ = [
     "RankSettings",
     "RunConfig",
     "setting",
+    "share_of_frames",
 ]

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from toolkit.config.budget import Share, within_budget
 from toolkit.config.fields import Setting, check_all, flag, settings_of
 from toolkit.config.groups import (
     EnvSettings,
@@ -64,8 +65,15 @@ class _Resolving(type):
                 preset = check_all(cls, preset)
             except InputError as error:
                 raise InputError(f"In the preset {given['preset']}: {error}") from None
-            beneath = preset | check_all(cls, _cloned_network(cls, given.get("init_from")))
-        return super().__call__(**layered(beneath, given))
+            beneath = preset | check_all(cls, _lent_settings(cls, given.get("init_from")))
+        values = layered(beneath, given)
+        return super().__call__(**_following_budget(cls, values) | values)
+
+
+def _following_budget(config_class: type, values: Mapping[str, Any]) -> dict[str, int]:
+    declared = settings_of(config_class)
+    frames = values.get("frames", declared["frames"].default)
+    return {name: own.default.of(frames) for name, own in declared.items() if isinstance(own.default, Share)}
 
 
 def _preset_sources(config_class: Any) -> tuple[str, str | None]:
@@ -76,28 +84,23 @@ def _settings(config_class: type) -> list[Setting]:
     return sorted(settings_of(config_class).values(), key=lambda own: own.name != "env")
 
 
-def _cloned_network(config_class: type, run: str | None) -> dict[str, Any]:
-    """A run that starts from a `bc` run has its network, or the clone's weights would mean something else."""
+def _lent_settings(config_class: Any, run: str | None) -> dict[str, Any]:
+    """Weights mean something only with their run's scaling, and a clone's only with its whole network."""
     if not run:
         return {}
     folder = user_path(run)
     if not folder.is_dir():
         folder = folder.parent.parent if folder.parent.name == "checkpoints" else folder.parent
     stored = read_toml(folder / "config.toml") if (folder / "config.toml").is_file() else {}
-    if not lends_network(stored):
+    if not stored:
         return {}
-    lent = {}
-    for name, declared in settings_of(NetworkSettings).items():
-        # Code is imported only if the user names it again.
-        if (
-            name in stored
-            and name in settings_of(config_class)
-            and "reward" not in name
-            and not declared.code
-        ):
-            lent[name] = stored[name]
-    if not lent.get("layer_norm"):
-        lent.pop("layer_norm", None)  # a preset may want it for its critics
+    names = ["normalize", "normalize_eps", "normalize_rewards", "scale_near_bounds", "layer_norm"]
+    if lends_network(stored):  # code is imported only if the user names it again
+        names = [name for name, x in settings_of(NetworkSettings).items() if not (x.code or "reward" in name)]
+    stored = upgraded(config_class, stored)
+    lent = {name: stored[name] for name in names if name in stored and name in settings_of(config_class)}
+    if "layer_norm" in lent and not (lent["layer_norm"] or config_class.layer_norm):
+        del lent["layer_norm"]  # a preset may want it for its critics
     return lent
 
 
@@ -161,9 +164,10 @@ def without_effect(config: BaseConfig, run: Any, stored: Mapping[str, Any] | Non
         beneath = upgraded(type(config), from_stored(dict(stored)))
     else:
         _, preset = pick_preset(*_preset_sources(type(config)), config.preset, config.env)
-        beneath = from_stored(preset) | _cloned_network(type(config), config.init_from)
+        beneath = from_stored(preset) | _lent_settings(type(config), config.init_from)
     for name, declared in settings_of(type(config)).items():
-        is_given = simplified(getattr(config, name)) != simplified(beneath.get(name, declared.default))
+        usual = beneath.get(name, within_budget(declared.default, config.frames))
+        is_given = simplified(getattr(config, name)) != simplified(usual)
         if is_given and declared.ignored and (reason := declared.ignored(config, run)):
             yield f"{flag(name)} has no effect, because {reason}."
     for name, value in loose_entries(config._script).items():

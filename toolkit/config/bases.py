@@ -19,6 +19,7 @@ from toolkit.config.learning_groups import (
     PrecisionSettings,
     ReplaySettings,
     TeamSettings,
+    VarianceSettings,
     no_core,
 )
 from toolkit.errors import InputError, notice
@@ -57,7 +58,7 @@ class AgentConfig(BaseConfig, CollectorSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicyConfig(AgentConfig, ReplaySettings, PrecisionSettings):
+class OffPolicyConfig(AgentConfig, ReplaySettings, PrecisionSettings, VarianceSettings):
     """An `AgentConfig` for a recipe with a `Replay`."""
 
     _title = "Normalisers"
@@ -96,12 +97,12 @@ class QLearningConfig(OffPolicyConfig, LayerSettings, OptimizerSettings, Navigat
     hidden: tuple[int, ...] = (256, 256)
     activation: tuple[Activation, ...] = ("relu",)
     normalize: bool = setting(
-        False,
+        True,
         "Standardise vector observations, as the run goes.",
         ignored=lambda config, run: config.encoder and not config.critic_keys and "--encoder is your own",
     )
     normalize_rewards: bool = setting(
-        False, "Scale rewards by the spread of returns.", ignored=lambda config, run: False
+        True, "Scale rewards by the spread of returns.", before=False, ignored=lambda config, run: False
     )
     optimizer_eps: float = 1e-8
     max_grad_norm: float = 0.0

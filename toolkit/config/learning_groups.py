@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from toolkit.config.budget import share_of_frames
 from toolkit.config.fields import setting
 from toolkit.config.groups import Group, NameOrCallable
 from toolkit.errors import InputError
@@ -42,7 +43,16 @@ def _no_pixels_to_normalize(config: Any, run: Any) -> str | bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class NormalizerSettings(Group):
+class VarianceSettings(Group):
+    _title = "Normalisers"
+
+    normalize_eps: float | None = setting(
+        None, "Add this to each variance, which hides what is in smaller units.", above=0, before=1e-8
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormalizerSettings(VarianceSettings):
     """What an agent's normaliser reads. Add it to the bases of an `AgentConfig` to give yours one."""
 
     _title = "Normalisers"
@@ -120,10 +130,9 @@ class NetworkSettings(LayerSettings):
     log_std: float = setting(
         0.0, "First log standard deviation of Gaussian actions.", least=-20, most=20, ignored=_no_box
     )
-    scale_actions: bool = setting(
-        True,
-        "Centre and scale Gaussian actions by their bounds, where those are far from [-1, 1].",
-        before=False,
+    scale_actions: bool = setting(True, "Centre and scale Gaussian actions by their bounds.", before=False)
+    scale_near_bounds: bool = setting(
+        True, "Also where those are from [-0.25, 0.25] to [-4, 4].", before=False
     )
     scale_images: bool = setting(True, "Scale uint8 images by their bounds, and not by 255.", before=False)
 
@@ -196,7 +205,7 @@ class ReplaySettings(Group):
         256.0, "Frames trained on for each frame collected.", above=0, most=1_000_000
     )
     minibatch: int = setting(256, "Frames in one update.", least=1)
-    warm_up: int = setting(1_000, "Frames before the first update.", least=0)
+    warm_up: int = setting(share_of_frames(0.02, 10_000), "Frames before the first update.", least=0)
     random_start: bool = setting(
         True, "Turn off to have the policy itself play the warm-up, as it does with --init-from."
     )

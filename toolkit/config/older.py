@@ -16,13 +16,16 @@ def is_from_a_run(values: Mapping[str, Any]) -> bool:
     return has_all and values.get("preset") == "none"
 
 
+def is_from_an_earlier_release(stored: Mapping[str, Any]) -> bool:
+    return "info_keys" not in stored
+
+
 def upgraded(config_class: type, stored: Mapping[str, Any]) -> dict[str, Any]:
     """A run's settings, with the values that it had for those which did not exist yet."""
     declared = settings_of(config_class)
     values = {name: own.before for name, own in declared.items() if own.before is not None}
     values.update(stored)
-    is_format_1 = "info_keys" not in stored
-    if is_format_1 and "frame_size" in stored and not stored.get("atari"):
+    if is_from_an_earlier_release(stored) and "frame_size" in stored and not stored.get("atari"):
         values["frame_size"] = None  # it shrank only Atari's frames
     return values
 

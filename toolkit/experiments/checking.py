@@ -2,7 +2,6 @@
 
 import importlib.util
 import re
-import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, redirect_stdout
@@ -17,17 +16,16 @@ from toolkit.config import RunConfig
 from toolkit.envs import EnvSource
 from toolkit.envs.adapters.from_pettingzoo import FromPettingZoo
 from toolkit.envs.info_numbers import Episode, as_number, entries, is_summed, logged_as
-from toolkit.envs.vector import make_batch
 from toolkit.errors import printable
+from toolkit.experiments.choosing import choose
+from toolkit.experiments.random_play import Played, play_randomly
 from toolkit.models import ActorCritic, Team
 from toolkit.models.architecture import Architecture
-from toolkit.models.distribution import choose, draw_noise
 from toolkit.parallel.isolation import env_code, process_kept
-from toolkit.parallel.watchdog import beat
 from toolkit.recipes import mappo
 from toolkit.run.building import architecture_for
 from toolkit.run.limits import require_room
-from toolkit.spaces import MASK, Spaces
+from toolkit.spaces import Spaces
 from toolkit.spaces.joint import TeamSpaces
 
 _MOST_STEPS, _MOST_SECONDS = 3_000, 3.0
@@ -69,10 +67,12 @@ def check_env(env: str | Callable[..., Any], **settings: Any) -> EnvReport:
         report.facts |= _of_agent(spaces, model)
         report.warnings += _wide_layers(model)
     try:
-        _play(source, config.env_timeout, report)
+        played = play_randomly(source, config.env_timeout, _MOST_STEPS, _MOST_SECONDS)
     except Exception as error:
         report.errors.append(" ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])]))
     else:
+        _describe_play(source, played, report)
+        report.facts["Recipe"] = "{}, as {}".format(*choose(source, settings, lambda: played.seconds_a_frame))
         with env_code("The env", config.env_timeout):
             _run_upstream_checker(source, report)
     return report
@@ -100,40 +100,25 @@ def _wide_layers(model: ActorCritic) -> list[str]:
 def _of_team(spaces: TeamSpaces, config: RunConfig) -> dict[str, str]:
     team = Team(spaces, Architecture.from_config(config), share=True, central=config.network == "towers")
     state = "none, so a central critic sees all observations" if spaces.state is None else spaces.state
-    facts = {"Recipe": f"mappo, as there are {len(spaces.agents)} agents", "State": _one_line(state)}
+    facts = {"State": _one_line(state)}
     for title, names in spaces.groups.items():
         own = {"Agents": ", ".join(names)} | _of_agent(spaces.agents[names[0]], team.policies[title])
         facts |= {f"{name} of group {title}": text for name, text in own.items()}
     return facts
 
 
-def _play(source: EnvSource, timeout: float, report: EnvReport) -> None:
-    """Random legal actions, through the same code that training uses."""
-    spaces, generator, steps = source.spaces, np.random.default_rng(0), 0
-    size = 2 if source.steps_as_one else 1  # with one row, many wrong shapes would pass
-    with env_code("The env", timeout), closing(make_batch(source, range(size))) as envs:
-        spent, rewards = 0.0, set()
-        while steps < _MOST_STEPS and spent < _MOST_SECONDS:
-            noise = draw_noise(spaces, generator, size)
-            if spaces.masked:
-                noise[:, : sum(spaces.choices)][~envs.observations[MASK]] = -np.inf
-            actions, began = choose(spaces, noise), time.perf_counter()
-            rewards.add(float(envs.step(actions).rewards[0]))
-            spent, steps = spent + time.perf_counter() - began, steps + 1
-            beat()
-        episodes = envs.take_episodes()
-    report.facts["Speed"] = (
-        f"{size * steps / spent:,.0f} steps a second, in {'two envs' if size > 1 else 'one env'}"
-    )
+def _describe_play(source: EnvSource, played: Played, report: EnvReport) -> None:
+    episodes, steps, place = played.episodes, played.steps, "two envs" if played.envs > 1 else "one env"
+    report.facts["Speed"] = f"{1 / played.seconds_a_frame:,.0f} steps a second, in {place}"
     if episodes:
         returns, lengths = (np.mean([episode[key] for episode in episodes]) for key in ("return", "length"))
         report.facts["Random actions"] = (
             f"return {returns:.4g} in {lengths:.4g} steps, over {len(episodes)} episodes"
         )
-        report.facts |= _what_is_logged(episodes, envs.last_info, source.info_sum)
+        report.facts |= _what_is_logged(episodes, played.last_info, source.info_sum)
     elif not source.step_limit:
         report.warnings.append(f"No episode ended in {steps:,} steps. Consider --max-episode-steps.")
-    if rewards == {0.0}:
+    if not played.was_paid:
         report.warnings.append(
             f"Random actions earned no reward in {steps:,} steps, so learning may be slow."
         )

@@ -8,6 +8,7 @@ from toolkit.learn.advantages import (
     returns_to_go,
     standardize,
 )
+from toolkit.learn.atoms import onto_atoms
 from toolkit.learn.buffers import ReplayMemory, batch_buffer, passes
 from toolkit.learn.learner import Learner
 from toolkit.learn.optimizer import make_optimizer
@@ -27,6 +28,7 @@ __all__ = [
     "explained_variance",
     "gae_despite_lag",
     "make_optimizer",
+    "onto_atoms",
     "passes",
     "returns_to_go",
     "standardize",

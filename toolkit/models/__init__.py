@@ -4,6 +4,7 @@ from toolkit.models.actor_critic import ActorCritic
 from toolkit.models.agent import Agent
 from toolkit.models.exploration import EpsilonGreedy, LastingNoise
 from toolkit.models.networks.perceptron import Features, WithinBounds, perceptron
+from toolkit.models.networks.sampling_actor import sampling_actor
 from toolkit.models.policy import Policy
 from toolkit.models.teams.team import Team
 from toolkit.models.tensordict_agent import TensorDictAgent
@@ -21,4 +22,5 @@ __all__ = [
     "TensorDictAgent",
     "WithinBounds",
     "perceptron",
+    "sampling_actor",
 ]

@@ -20,6 +20,7 @@ _NO_BOUND = 1e8  # some envs write the largest float for that
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture(NetworkSettings):
     critic: bool = True
+    bounds_values: bool = False  # whether a `Replay` limits the scale of rewards
 
     @classmethod
     def from_config(cls, config: Any) -> "Architecture":
@@ -30,11 +31,11 @@ class Architecture(NetworkSettings):
     def for_own_policy(cls, config: Any) -> "Architecture":
         """Takes only the groups that are among an `AgentConfig`'s bases. A like name may be the user's."""
         if isinstance(config, QLearningConfig):
-            return cls._taking(config, settings_of(LayerSettings))
+            return dataclasses.replace(cls._taking(config, settings_of(LayerSettings)), bounds_values=True)
         if isinstance(config, AgentConfig) and isinstance(config, NormalizerSettings):
             return cls._taking(config, settings_of(NormalizerSettings))
         if isinstance(config, OffPolicyConfig):
-            return dataclasses.replace(RAW, normalize=config.normalize)
+            return dataclasses.replace(RAW, normalize=config.normalize, normalize_eps=config.normalize_eps)
         return RAW
 
     @classmethod
@@ -67,15 +68,15 @@ RAW = Architecture(normalize=False, normalize_rewards=False)
 def action_scale(spaces: Spaces, architecture: Architecture) -> tuple[Tensor, Tensor]:
     """What a network's 0 and 1 stand for, for each continuous action: the middle, and the reach from there.
 
-    Bounds such as [-0.4, 0.4] or [-3, 3] suit a unit Gaussian as they are, unless its mean is squashed. A
-    user's own network gives means in the env's units.
+    A user's own network gives means in the env's units.
     """
     middle, reach = torch.zeros(spaces.continuous), torch.ones(spaces.continuous)
     if not architecture.scale_actions or architecture.network not in ("towers", "siamese"):
         return middle, reach
     for index, (low, high) in enumerate(zip(*(side.tolist() for side in spaces.limits), strict=True)):
         if low > -_NO_BOUND and high < _NO_BOUND:
-            if low < high and (architecture.squash_mean or not (low == -high and 0.25 <= high <= 4)):
+            is_near = low == -high and 0.25 <= high <= 4
+            if low < high and (architecture.scale_near_bounds or architecture.squash_mean or not is_near):
                 middle[index], reach[index] = (low + high) / 2, (high - low) / 2
         elif low > 0 or high < 0:
             middle[index] = low + 1 if low > 0 else high - 1

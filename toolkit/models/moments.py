@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from toolkit.models.networks.encoders import Pixels
 
 CLIP = 10.0
-_EPSILON = 1e-8
+LARGEST_VALUE = 5.0
+_LEAST_SHARE, _LEAST_VARIANCE = 1e-5, 1e-30  # a spread under that share of the mean is mostly rounding
+_PIXEL_EPSILON = 1e-8
 _MOST_GAIN = 32.0  # with more, whatever passes a pixel that seldom changes would be clipped to one shade
 _IMAGES_AT_ONCE = 32  # in float64, which then stay in the cache
 
@@ -23,9 +25,9 @@ class RunningMoments(nn.Module):
     shift: Tensor
     scale: Tensor
 
-    def __init__(self, *shape: int) -> None:
+    def __init__(self, *shape: int, epsilon: float | None = None) -> None:
         super().__init__()
-        self._shape, width = shape, math.prod(shape)
+        self._shape, self._epsilon, width = shape, epsilon, math.prod(shape)
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(width, dtype=torch.float64))
         self.register_buffer("variance", torch.ones(width, dtype=torch.float64))
@@ -54,7 +56,29 @@ class RunningMoments(nn.Module):
         self.mean.add_(moved.where(has_rows, 0))
         self.count.copy_(count)
         self.shift.copy_(self.mean)
-        self.scale.copy_((self.variance + _EPSILON).rsqrt())
+        self._set_scale()
+
+    def _set_scale(self) -> None:
+        least = self._epsilon or (_LEAST_SHARE * self.mean).square() + _LEAST_VARIANCE
+        self.scale.copy_((self.variance + least).rsqrt())
+
+
+class BoundedReturns(RunningMoments):
+    """Its scale also keeps each return so far within `LARGEST_VALUE`, even if rewards are rare or flat."""
+
+    largest: Tensor
+
+    def __init__(self) -> None:
+        super().__init__(1)
+        self.register_buffer("largest", torch.zeros(1, dtype=torch.float64))
+
+    def cover(self, size: float) -> None:
+        self.largest.clamp_(min=size)
+        self._set_scale()
+
+    def _set_scale(self) -> None:
+        spread = torch.maximum(self.variance.sqrt(), self.largest / LARGEST_VALUE)
+        self.scale.copy_(1 / spread.where(self.largest > 0, 1))
 
 
 class PixelMoments(RunningMoments):
@@ -62,7 +86,7 @@ class PixelMoments(RunningMoments):
 
     def __init__(self, pixels: Pixels) -> None:
         channels, height, width = pixels.plane_shape
-        super().__init__(height, width, channels)
+        super().__init__(height, width, channels, epsilon=_PIXEL_EPSILON)
         self.pixels = pixels
 
     def forward(self, values: Tensor) -> Tensor:

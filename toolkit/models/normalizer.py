@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from toolkit.graphs.gpu import upload
 from toolkit.models.architecture import RAW, Architecture
-from toolkit.models.moments import CLIP, PixelMoments, RunningMoments
+from toolkit.models.moments import CLIP, BoundedReturns, PixelMoments, RunningMoments
 from toolkit.models.networks.encoders import Pixels
 from toolkit.spaces import Leaf, Spaces
 
@@ -39,7 +39,7 @@ class Normalizer(nn.Module):
             if lender in self._names:
                 self._names[key] = self._names[lender]
         self._counted = [leaf.key for leaf in leaves if leaf.key in self._names]
-        self.return_moments = RunningMoments(1) if architecture.normalize_rewards else None
+        self.return_moments = _moments_of_returns(architecture)
         self.reward_clip, self._reward_scale = architecture.reward_clip, architecture.reward_scale
         self.changes_rewards = bool(self.return_moments or self.reward_clip or self._reward_scale != 1)
 
@@ -127,7 +127,17 @@ def built_in_leaves(spaces: Spaces, architecture: Architecture) -> list[Leaf]:
 
 def _moments_for(leaf: Leaf, architecture: Architecture) -> RunningMoments | None:
     if leaf.kind == "vector" and architecture.normalize:
-        return RunningMoments(*leaf.shape)
+        return RunningMoments(*leaf.shape, epsilon=architecture.normalize_eps)
     if leaf.kind == "image" and architecture.normalize_images:
         return PixelMoments(Pixels(leaf, architecture.scale_images))
     return None
+
+
+def _moments_of_returns(architecture: Architecture) -> RunningMoments | None:
+    if not architecture.normalize_rewards:
+        return None
+    return (
+        BoundedReturns()
+        if architecture.bounds_values
+        else RunningMoments(1, epsilon=architecture.normalize_eps)
+    )

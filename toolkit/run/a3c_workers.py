@@ -70,6 +70,9 @@ class HogwildWorker:
         multiprocessing.util.Finalize(None, envs.close, exitpriority=100)  # `work` may be left in mid-batch
         rollout = Rollout(envs, self._assignment, self.model)
         statistics: list[Tensor] = []
+        # Until the first merge a worker scales by what it has seen itself, and not by the env's raw units.
+        # Its reports must still be relative to the main process's statistics.
+        counter = self.model if self._assignment.frames_done else copy.deepcopy(self.model)
         try:
             while True:
                 while self.progress == 1 or self._link.poll():
@@ -77,12 +80,14 @@ class HogwildWorker:
                         envs.set_attributes(message)
                         continue
                     self._pause(rollout.envs.take_episodes(), statistics, learner.compiled)
-                    statistics = []
+                    statistics, counter = [], self.model
                 version = int(self._counts[:, 1].sum())
                 learner.optimizer.tensors["weights"].copy_(self._shared["weights"])
                 batch = rollout.play(version, self._link.beat).to(self.model.device)
-                sums = self.model.statistics(batch)
+                sums = counter.statistics(batch)
                 statistics = [a + b for a, b in zip(statistics, sums, strict=True)] if statistics else sums
+                if counter is not self.model:
+                    self.model.add_statistics(self.model.statistics(batch))
                 yield batch
                 self.log(policy_lag=self._counts[:, 1].sum() - version)
                 self._counts[self._link.index] += (frames_in(batch), 1)

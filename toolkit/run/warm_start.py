@@ -1,7 +1,9 @@
 """`--init-from`."""
 
+import dataclasses
 from collections import defaultdict
-from typing import cast
+from collections.abc import Mapping
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,7 @@ from toolkit.config.fields import flag
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice
 from toolkit.models import ActorCritic, Agent, TensorDictAgent
+from toolkit.models.architecture import action_scale
 from toolkit.models.networks.layers import weighted_layers
 from toolkit.models.networks.towers import Towers
 from toolkit.run.loading import restore_transforms, stored_model
@@ -30,12 +33,7 @@ def warm_start(model: Agent, run: str, env: EnvSource, report: bool) -> None:
             notice(f"Loaded from {run}: its policy. The critics start afresh.")
         return
     if isinstance(model, ActorCritic) and checkpoint["model"]["kind"] in ("actor-critic", "team"):
-        has_scaled_images = any(getattr(part, "span", None) is not None for part in model.modules())
-        for name, is_used in (("scale_actions", model.scales_actions), ("scale_images", has_scaled_images)):
-            if is_used and not checkpoint["model"]["architecture"][name]:
-                raise InputError(
-                    f"{run} was trained with {flag('no_' + name)}, and would act otherwise. Add that flag."
-                )
+        _require_same_scales(model, checkpoint["model"]["architecture"], run)
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in model.state_dict().items():
         layers[name.rpartition(".")[0] or name][name] = tensor
@@ -58,6 +56,21 @@ def warm_start(model: Agent, run: str, env: EnvSource, report: bool) -> None:
     }
     if report:
         notice("\n".join(f"{title}: {', '.join(names)}" for title, names in lists.items() if names))
+
+
+def _require_same_scales(model: ActorCritic, theirs: Mapping[str, Any], run: str) -> None:
+    near_as_they_are = dataclasses.replace(model.architecture, scale_near_bounds=False)
+    used = {
+        "scale_actions": model.scales_actions,
+        "scale_near_bounds": not model.action_reach.cpu().equal(
+            action_scale(model.spaces, near_as_they_are)[1]
+        ),
+        "scale_images": any(getattr(part, "span", None) is not None for part in model.modules()),
+    }
+    for name in (name for name, is_used in used.items() if is_used and not theirs[name]):
+        raise InputError(
+            f"{run} was trained with {flag('no_' + name)}, and would act otherwise. Add that flag."
+        )
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.config.groups import EnvSettings
-from toolkit.config.learning_groups import NetworkSettings
+from toolkit.config.learning_groups import NetworkSettings, NormalizerSettings
 from toolkit.config.older import upgraded
 from toolkit.config.toml import to_stored
 from toolkit.spaces import Leaf, Spaces
@@ -72,7 +72,8 @@ def _described(old: dict[str, Any]) -> dict[str, Any]:
     if "spaces" in model:
         model["spaces"] = _spaces(model["spaces"])
     if model["kind"] == "tensordict":
-        model["architecture"] = {"normalize": model.pop("normalize", False), "normalize_rewards": False}
+        shape = {"normalize": model.pop("normalize", False), "normalize_rewards": False}
+        model["architecture"] = upgraded(NormalizerSettings, shape)
     elif "architecture" in model:
         shape = model["architecture"] = upgraded(NetworkSettings, model["architecture"])
         shape["normalize_rewards"] = shape["normalize"] and shape.get("normalize_rewards", True)
@@ -102,7 +103,7 @@ def _tracked(name: str, state: Any, checkpoint: dict[str, Any]) -> Any:
     if state.keys() == {"rows", "written"}:  # a `ReplayMemory`
         return state | {"shape": [checkpoint["config"]["steps"]]}
     if state.keys() >= {"pages", "draws", "owed"}:  # a `Replay`
-        return {"at_goal": {}} | state
+        return {"at_goal": {}, "sums": {}} | state
     return _with_one_normalizer(state, checkpoint["model"])  # a loss or a copy may hold the model
 
 

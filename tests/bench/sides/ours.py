@@ -15,7 +15,7 @@ KINDS = {
     "cnn": {"atari": True, "frame_stack": 4, "hidden": (512,), "activation": ("relu",)},
     "rooms": {"hidden": (512, 512)},
     "team": {"env_kwargs": {"continuous_actions": True}, "hidden": (64, 64), "lr": 3e-4},
-    "sac": {"warm_up": 0, "log_every": 0},
+    "sac": {"preset": "published", "warm_up": 0, "log_every": 0},
 }
 
 

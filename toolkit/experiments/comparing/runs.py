@@ -12,6 +12,7 @@ from typing import Any
 
 from toolkit.collect import CollectorConfig
 from toolkit.config import RunConfig
+from toolkit.config.budget import within_budget
 from toolkit.config.fields import settings_of
 from toolkit.config.older import upgraded
 from toolkit.config.toml import from_stored, read_toml, simplified
@@ -178,7 +179,10 @@ def _with_defaults(recipe: str, stored: dict[str, Any]) -> dict[str, Any]:
     with suppress(InputError):
         own = open_recipe(recipe).Config if recipe.isidentifier() else own  # only a built-in one is imported
     declared = settings_of(RunConfig) | settings_of(own)
-    defaults = from_stored(simplified({name: setting.default for name, setting in declared.items()}))
+    frames = stored.get("frames", 0)
+    defaults = from_stored(
+        simplified({name: within_budget(x.default, frames) for name, x in declared.items()})
+    )
     return defaults | upgraded(RunConfig, {}) | upgraded(own, stored)
 
 

@@ -152,14 +152,15 @@ class _Model:
         observed, returns = self._statistics
         # Here rewards are not scaled, so the values go back to the env's units.
         unit = float(returns.variance**0.5) if returns else 1.0
-        settings = {"normalize": observed is not None, "random_start": False} | self._replay_ratio()
+        settings = self._replay_ratio() | {"normalize": observed is not None, "normalize_rewards": False}
+        settings["random_start"] = False
         if self.family == "dqn":
             values = _scaled(self._weights.network("q_net.features_extractor", "q_net.q_net"), unit)
             self._weights.left -= {name for name in self._weights.left if name.startswith("q_net_target.")}
             shape = {"hidden": common_widths(values), "layer_norm": False, "duelling": False}
-            config = self._config(
-                dqn, settings | shape | {"double": False, "epsilon_frames": 1, "value_loss": "smooth-l1"}
-            )
+            settings |= {"double": False, "epsilon_frames": 1, "value_loss": "smooth-l1"}
+            settings |= {"n_step": self._data.get("n_steps", 1), "lr_schedule": "constant", "steps": 16}
+            config = self._config(dqn, settings | shape)
             agent = self._agent(dqn, config, shape, values)
             exploration = EpsilonGreedy(self._spaces)
             exploration.epsilon.fill_(config.epsilon)

@@ -9,7 +9,7 @@ from typing import Any
 
 from toolkit.config.base import BaseConfig
 from toolkit.config.fields import check_all
-from toolkit.config.toml import layered, simplified
+from toolkit.config.toml import layered, read_toml, simplified
 from toolkit.errors import InputError
 from toolkit.experiments.comparing.runs import shown
 from toolkit.experiments.sweeping.trial import Trial
@@ -38,7 +38,8 @@ class Plan:
             )
         make = self._recipe.Config
         config: BaseConfig = make.from_file(self._file, **settings) if self._file else make(**settings)
-        return Trial(self._recipe.train, config, path, until)
+        given = {*settings, *(read_toml(self._file) if self._file else ())}
+        return Trial(self._recipe.train, config, path, until, given)
 
 
 def grid_points(grid: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, Any]]:

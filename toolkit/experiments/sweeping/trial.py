@@ -7,7 +7,7 @@ import os
 import re
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -16,9 +16,10 @@ from typing import Any
 import cloudpickle
 
 from toolkit.config.base import BaseConfig, stored_settings
+from toolkit.config.budget import Share, within_budget
 from toolkit.config.fields import flag, settings_of
-from toolkit.config.older import upgraded
-from toolkit.config.toml import is_same, read_toml, simplified, to_stored
+from toolkit.config.older import is_from_an_earlier_release, upgraded
+from toolkit.config.toml import from_stored, is_same, read_toml, simplified, to_stored
 from toolkit.errors import TRIAL, InputError, exit_status, notice
 from toolkit.experiments.comparing.runs import handling_of
 from toolkit.parallel import forkserver
@@ -30,10 +31,16 @@ class Trial:
     """`status` is `waiting`, `running`, `finished`, `pruned` or `failed`.
 
     With `until`, it has finished once it has stopped there, and a later trial may take the run further.
+    `given` are the names of the settings that the user chose.
     """
 
     def __init__(
-        self, train: Callable[..., Any], config: BaseConfig, path: Path, until: int | None = None
+        self,
+        train: Callable[..., Any],
+        config: BaseConfig,
+        path: Path,
+        until: int | None,
+        given: Collection[str],
     ) -> None:
         self.config, self.path, self._train = config, path, train
         self.budget, self.is_solved = min(until or config.frames, config.frames), False
@@ -43,7 +50,7 @@ class Trial:
         self.error, self.is_bad_input = "", False
         self._read_to = self._identity = self._log_read_to = 0
         self._kept: dict[str, Any] = {}
-        self._require_same_settings()
+        self._require_same_settings(given)
         self.status = "finished" if self._has_finished() else "waiting"
         self._read_new_rows()
 
@@ -110,9 +117,10 @@ class Trial:
                 return True
         return False
 
-    def _require_same_settings(self) -> None:
+    def _require_same_settings(self, given: Collection[str]) -> None:
         try:
-            stored = to_stored(upgraded(type(self.config), read_toml(self._folder.config)))
+            written = read_toml(self._folder.config)
+            stored = to_stored(upgraded(type(self.config), written))
             summary = json.loads(self._folder.summary.read_bytes())
             recipe, spent = summary["recipe"], summary["frames"]
         except (OSError, ValueError, KeyError, TypeError):
@@ -120,16 +128,19 @@ class Trial:
         advice = "Repeat the sweep's first command, or choose another --out."
         if recipe != self.config.recipe:
             raise InputError(f"{self.path} was made by {recipe}, not {self.config.recipe}. {advice}")
-        declared = settings_of(type(self.config))
-        for name, wanted in stored_settings(self.config).items():
-            before = stored.get(name, simplified(declared[name].default))
+        config, declared = self.config, settings_of(type(self.config))
+        for name, wanted in stored_settings(config).items():
+            before = stored.get(name, simplified(within_budget(declared[name].default, config.frames)))
             rebudgets = name == "frames" and wanted != before and wanted >= min(before, spent)
+            # Its default may have been retuned since, or follow a budget that has changed.
+            may_have_moved = is_from_an_earlier_release(written) or isinstance(declared[name].default, Share)
             if (
-                declared[name].before is not None
-                and declared[name].before == before
-                and wanted == declared[name].default
+                may_have_moved
+                and declared[name].role == "learning"
+                and name not in given
+                and wanted != before
             ):
-                self._kept[name] = wanted = before  # the run is older than the setting
+                self._kept[name], wanted = from_stored({name: before})[name], before
             matters = declared[name].role == "learning" and name not in handling_of(stored)
             if matters and not (rebudgets or is_same(before, wanted)):
                 raise InputError(f"{self.path} was run with {flag(name)} {before}, not {wanted}. {advice}")

@@ -23,8 +23,10 @@ from toolkit.learn.replay.priorities import Priorities
 from toolkit.learn.replay.sequences import Sequences, sequence_errors
 from toolkit.learn.replay.steps import PLAYED, REWARD, TERMINATED, Steps, after
 from toolkit.learn.replay.transitions import Transitions
+from toolkit.learn.replay.value_bound import ValueBound
 from toolkit.memory_limit import require_memory
 from toolkit.models import TensorDictAgent
+from toolkit.models.moments import BoundedReturns
 from toolkit.models.tensordict_agent import IS_NORMALIZED
 from toolkit.parallel import Ranks
 from toolkit.parallel.seeds import Stream, derive_seed
@@ -69,6 +71,7 @@ class Replay:
         self._transitions = Transitions(
             log, self._steps, config, self._hindsight, agent.normalizer.reward_clip
         )
+        self._bound = ValueBound(config.gamma, agent.normalizer.reward_clip)
         self._sequences = None
         if agent.front.state_size and isinstance(config, QLearningConfig):
             self._sequences = Sequences(
@@ -102,6 +105,8 @@ class Replay:
         if self._hindsight:
             outcomes = steps[REWARD].ravel(), steps[TERMINATED].ravel()
             self._hindsight.observe(steps[after(ACHIEVED)], steps[DESIRED], *outcomes)
+        if isinstance(returns := self._agent.normalizer.return_moments, BoundedReturns):
+            returns.cover(self._bound.largest(steps, self._hindsight))
         self._append(self._steps.rows(steps))
         if self._collected >= self._config.warm_up:
             self._owed += self._config.replay_ratio * count / self._ranks.size
@@ -147,7 +152,7 @@ class Replay:
         log = self._log
         lost = self._paging.load(state["oldest"], state["pages"], fetch)
         self._collected, self._draws, self._owed = state["collected"], state["draws"], state["owed"]
-        self._steps.last = dict(state["last"])
+        self._steps.last, self._bound.sums = dict(state["last"]), dict(state["sums"])
         if self._hindsight:
             self._hindsight.at_goal |= state["at_goal"]
         if self._priorities:
@@ -169,7 +174,7 @@ class Replay:
         log = self._log
         oldest, written = log.oldest, log.written
         state: dict[str, Any] = {"collected": self._collected, "draws": self._draws, "owed": self._owed}
-        state["last"] = dict(self._steps.last)
+        state |= {"last": dict(self._steps.last), "sums": dict(self._bound.sums)}
         if self._hindsight:
             state["at_goal"] = dict(self._hindsight.at_goal)
         if self._priorities:

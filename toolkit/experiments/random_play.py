@@ -1,0 +1,41 @@
+"""A short trial of an env with random legal actions, through the same code that training uses."""
+
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from toolkit.envs import EnvSource
+from toolkit.envs.info_numbers import Episode
+from toolkit.envs.vector import make_batch
+from toolkit.models.distribution import choose, draw_noise
+from toolkit.parallel.isolation import env_code
+from toolkit.parallel.watchdog import beat
+from toolkit.spaces import MASK
+
+
+class Played(NamedTuple):
+    envs: int
+    steps: int
+    seconds_a_frame: float
+    was_paid: bool
+    episodes: list[Episode]
+    last_info: Mapping[str, Any]
+
+
+def play_randomly(source: EnvSource, timeout: float, most_steps: int, most_seconds: float) -> Played:
+    spaces, generator = source.spaces, np.random.default_rng(0)
+    size = 2 if source.steps_as_one else 1  # with one row, many wrong shapes would pass
+    steps, spent, was_paid = 0, 0.0, False
+    with env_code("The env", timeout), closing(make_batch(source, range(size))) as envs:
+        while steps < most_steps and spent < most_seconds:
+            noise = draw_noise(spaces, generator, size)
+            if spaces.masked:
+                noise[:, : sum(spaces.choices)][~envs.observations[MASK]] = -np.inf
+            actions, began = choose(spaces, noise), time.perf_counter()
+            was_paid |= bool(envs.step(actions).rewards[0])
+            spent, steps = spent + time.perf_counter() - began, steps + 1
+            beat()
+        return Played(size, steps, spent / (size * steps), was_paid, envs.take_episodes(), envs.last_info)
