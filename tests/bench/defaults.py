@@ -53,7 +53,7 @@ SUITES = {
         Task("CartPole-v1", 50_000, 500, ZOO),
         Task("Pendulum-v1", 20_000, -157.0, ZOO),
         Task("MountainCarContinuous-v0", 50_000, 94.7, ZOO),
-        Task("LunarLander-v3", 100_000, 203.6, PRESET),
+        Task("LunarLander-v3", 100_000, 235.1, "our dqn"),
         Task("Hopper-v5", 100_000, 2828, XQC),
         Task("HalfCheetah-v5", 100_000, 8597, XQC),
         Task("Walker2d-v5", 100_000, 3612, XQC),

@@ -34,7 +34,6 @@ CASES = {
     "sac-halfcheetah": ("sac --env HalfCheetah-v5", 9535),
     "td3-pendulum": ("td3", -155),
     "dqn-cartpole": ("dqn", 500),
-    "dqn-lunarlander": ("dqn --env LunarLander-v3", 220),
     "dqn-memory": ("dqn --env toolkit/CartPoleNoVelocity-v0 --frames 100k --core gru", 400),
     "dqn-no-memory": ("dqn --env toolkit/CartPoleNoVelocity-v0 --frames 100k", 0),
     "sac-memory": (f"sac {HIDDEN} --preset published --core gru", -250),
