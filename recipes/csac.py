@@ -1,4 +1,4 @@
-"""SAC with categorical critics and weights of fixed length: the most from few frames, with no tuning.
+"""SAC with categorical critics and weights of fixed length: one setting for tasks whose frames are costly.
 
 python recipes/csac.py --env Hopper-v5
 """

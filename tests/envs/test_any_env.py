@@ -144,7 +144,7 @@ def test_only_the_critic_sees_its_keys(core):
             marks=pytest.mark.slow,
         ),
         pytest.param("a2c", {"collector": "async", "steps": 4}, marks=pytest.mark.slow),
-        pytest.param("a3c", {"steps": 4, "optimizer": "adam"}, marks=pytest.mark.slow),
+        pytest.param("a3c", {"steps": 4, "optimizer": "adam", "frames": 40_000}, marks=pytest.mark.slow),
         pytest.param(
             "reinforce", {"ranks": 2, "envs": 32, "frames": 40_000, "normalize": True}, marks=pytest.mark.slow
         ),

@@ -362,7 +362,7 @@ def test_a_setting_changes_what_is_recorded(train, recipe, name):
     if recipe == "a3c":  # its pauses come by the clock, so it needs long enough to make some
         others, value = others | {"frames": 4000}, 500 if name.endswith("every") else value
         if not name.endswith("every"):
-            others |= {"frames": 48}
+            others |= {"frames": 48, "lr": 1e-3}
     assert record(train(recipe, others | {name: value})) != record(train(recipe, others))
 
 
