@@ -18,7 +18,7 @@ from toolkit.recipes import dqn, ppo
 from toolkit.store.pages import Pages
 
 pytestmark = pytest.mark.usefixtures("small_pages")
-SETTINGS = {"frames": 160, "replay_ratio": 1, "save_every": 48, "steps": 16, "compile": "off"}
+SETTINGS = {"frames": 160, "replay_ratio": 1, "save_every": 48, "compile": "off"}
 
 
 def held(folder):
@@ -52,7 +52,9 @@ def test_a_full_disk_leaves_the_last_whole_checkpoint_the_last(tmp_path, monkeyp
         if run.frames == 112:
             monkeypatch.setattr(Pages, "put", fail)
 
-    config = dqn.Config(preset="none", hidden=(4,), warm_up=0, eval_episodes=1, **SETTINGS, out=tmp_path)
+    config = dqn.Config(
+        preset="none", hidden=(4,), steps=16, warm_up=0, eval_episodes=1, **SETTINGS, out=tmp_path
+    )
     with pytest.raises(OSError, match="No space"):
         dqn.train(config, fill_the_disk)
     assert (last_checkpoint(tmp_path)["frames"], "replay" in last_checkpoint(tmp_path)["tracked"]) == (
