@@ -25,7 +25,7 @@ class Config(RunConfig, RankSettings):
     without = {
         **dict.fromkeys(("gamma", "normalize_rewards", "reward_clip", "reward_scale"), "it reads no rewards"),
         **dict.fromkeys(("collector", "info_keys"), "its frames come from --data"),
-        "burn_in": "it has no critic",
+        **dict.fromkeys(("burn_in", "critic_gain"), "it has no critic"),
     }
 
     data: str | None = setting(None, "An .npz of observations and actions, or a Minari id.", changeable=True)

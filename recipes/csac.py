@@ -37,12 +37,12 @@ class Config(QLearningConfig):
     layer_norm: bool = True
     minibatch: int = 128
     replay_ratio: float = 128.0
-    n_step: int = 3
+    n_step: int = 2
     lr: float = 1e-3
     lr_schedule: Literal["constant", "linear"] = "linear"
-    critic_hidden: tuple[int, ...] = setting((256, 256), "Widths of the critics.", least=1, most=65_536)
+    critic_hidden: tuple[int, ...] = setting((192, 192), "Widths of the critics.", least=1, most=65_536)
     atoms: int = setting(64, "Returns that a critic chooses among.", least=2, most=1_000)
-    tau: float = setting(0.01, "How fast the target critics follow.", above=0, most=1)
+    tau: float = setting(0.02, "How fast the target critics follow.", above=0, most=1)
     policy_delay: int = setting(2, "Updates of the critics for each of the actor.", least=1, most=32)
     temperature: float = setting(0.01, "First weight of the entropy bonus.", above=0)
     target_entropy: float = setting(-0.5, "The entropy to keep, for each action in [-1, 1].", ignored=for_box)
@@ -77,6 +77,7 @@ class CategoricalSACLoss(LossModule):
             self.target_entropy = config.entropy_share * math.log(spaces.options)
             outputs *= spaces.options
         layers: dict[str, Any] = {"activation": config.activation, "layer_norm": config.layer_norm}
+        layers["action_gain"] = 3  # or many standardised observations would drown a few small actions
         self.critics = nn.ModuleList(
             perceptron(spaces, config.critic_hidden, outputs, ["odds"], with_action=self.is_box, **layers)
             for _ in range(2)
@@ -100,15 +101,16 @@ class CategoricalSACLoss(LossModule):
         return odds.unflatten(-1, (-1, self.config.atoms)).log_softmax(-1)
 
     def outlook(self, critics: nn.ModuleList, batch: TensorDict) -> tuple[Tensor, Tensor]:
-        """The chances of each return under the policy, by the critic that expects less; and the entropy."""
+        """The chances of each return under the policy, and its entropy."""
         policy = self.actor.get_dist(batch := batch.copy())
         if self.is_box:
             batch["action"], log_prob = policy.rsample_and_log_prob()
         first, second = self.log_chances(critics, batch).exp()
         lower = torch.where(((first - second) * self.support).sum(-1, keepdim=True) < 0, first, second)
+        chances = lower if critics is self.targets else (first + second) / 2  # or the actor would be timid
         if self.is_box:
-            return lower.squeeze(-2), -log_prob - self.log_reach
-        return (policy.probs.unsqueeze(-1) * lower).sum(-2), policy.entropy()
+            return chances.squeeze(-2), -log_prob - self.log_reach
+        return (policy.probs.unsqueeze(-1) * chances).sum(-2), policy.entropy()
 
     @torch.no_grad()
     def target(self, batch: TensorDict) -> Tensor:

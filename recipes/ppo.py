@@ -28,12 +28,19 @@ from toolkit.run import EachBatch, Result, Run, main
 class Config(CollectorConfig, CriticSettings, RankSettings):
     recipe = "ppo"
 
-    steps: int = 256
-    minibatch: int = setting(64, "Frames in one update.", least=1)
+    envs: int = 16
+    steps: int = 128
+    gamma: float = 0.995
+    hidden: tuple[int, ...] = (128, 128)
+    log_std: float = -0.7
+    critic_gain: float = 0.0
+    lr: float = 5e-4
+    lr_schedule: Literal["constant", "linear"] = "linear"
+    minibatch: int = setting(128, "Frames in one update.", least=1)
     epochs: int = setting(10, "Passes over each batch.", least=1, most=100_000)
     clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0, most=0.99)
     clip_schedule: Literal["constant", "linear"] = setting("constant", "linear falls to 0 at --frames.")
-    gae_lambda: float = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
+    gae_lambda: float = setting(0.92, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
     lag_correction: bool = setting(
         True,
         "Learn from a batch that older weights played as if the present ones had.",

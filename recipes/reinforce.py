@@ -22,7 +22,10 @@ from toolkit.run import EachBatch, Result, Run, main
 class Config(CollectorConfig):
     recipe = "reinforce"
     critic = False
-    without = {"steps": "batches are whole episodes", "burn_in": "it has no critic"}
+    without = {
+        "steps": "batches are whole episodes",
+        **dict.fromkeys(("burn_in", "critic_gain"), "it has no critic"),
+    }
 
     env: Env = "CartPole-v0"
     frames: int = 2_000_000

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tensordict import TensorDict
+from torch import Tensor
 from torchrl.objectives import A2CLoss
 from torchrl.objectives.value.functional import vtrace_advantage_estimate
 
@@ -50,6 +51,15 @@ def add_vtrace(batch: TensorDict, gamma: float) -> TensorDict:
     return batch
 
 
+def without_drift(advantage: Tensor, ratio: Tensor) -> Tensor:
+    """V-trace's advantages, with weights that are cut at 20, and less their weighted mean.
+
+    With weights cut at 1, a critic that expects too much drives the policy away from all stored actions.
+    """
+    weight, advantage = ratio.clamp(max=20), advantage * ratio.clamp(1, 20)
+    return advantage - weight * advantage.sum() / weight.sum().clamp_min(1e-8)
+
+
 def train(config: Config, each_batch: EachBatch | None = None) -> Result:
     with Run(config, train, each_batch) as run:
         model = run.make_model()
@@ -79,6 +89,7 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
                 sample = replay.sample(rows * run.ranks.size).chunk(run.ranks.size)[run.ranks.rank]
                 sample = add_vtrace(add_values(model, sample.to(run.device)), config.gamma)
                 ratio = (sample["current_log_prob"] - sample["action_log_prob"]).exp()
+                sample["advantage"] = without_drift(sample["advantage"], ratio.unsqueeze(-1))
                 run.log(learner.step(sample), explained_variance=explained_variance(sample))
                 run.log(importance_weight=ratio.clamp(max=1).mean())
             collector.update_weights()

@@ -123,6 +123,7 @@ LEARNING = {
     "log_std": (-1, {}),
     "scale_actions": (False, {"env": Thermostat}),
     "scale_near_bounds": (False, {}),
+    "critic_gain": (3, {}),
     "normalize_eps": (1.0, {}),
     "scale_images": (False, {"env": Grid}),
     "normalize": (False, {}),

@@ -41,6 +41,13 @@ def test_vtrace_against_a_hand_computed_case():
     assert batch["advantage"].flatten().tolist() == pytest.approx([0.5 * (1 + 0.5 * 3 - 1), 1])
 
 
+def test_the_actors_advantages_lose_their_weighted_mean():
+    ratio, errors = torch.tensor([0.5, 1.5, 100]), torch.tensor([2.0, -4, 3])
+    mean = (0.5 * 2 - 1.5 * 4 + 20 * 3) / 22
+    expected = [0.5 * (2 - mean), 1.5 * (-4 - mean), 20 * (3 - mean)]
+    assert threaded_ac.without_drift(ratio.clamp(max=1) * errors, ratio).tolist() == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("collector", ["thread", "inline"])
 def test_it_learns_a_known_answer(tmp_path, collector, device):

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Discrete
 from tests.helpers import rows
 from tests.tiny_teams import Twice
 from toolkit.models.moments import BoundedReturns, RunningMoments
-from toolkit.recipes import csac, dqn, sac, td3
+from toolkit.recipes import csac, dqn, ppo, sac, td3
 
 TIDY = {"scale": [1, 1], "offset": [0, 0], "pay": 1, "low": -1, "high": 1}
 SMALL = {"scale": [1e-6, 1e3], "offset": [0, -5e4], "pay": 1e-3, "low": -0.25, "high": 0.25}
@@ -57,7 +57,7 @@ CASES = {
     "a2c": {"frames": 30_000, "ranks": 1, "core": "mlp"},
     "a3c": {"frames": 60_000, "workers": 1, "log_every": 5_000},
     "reinforce": {"frames": 16_000, "ranks": 1},
-    "threaded_ac": {"frames": 20_000, "gamma": 0.8, "collector": "inline"},
+    "threaded_ac": {"frames": 40_000, "collector": "inline"},
     "sac": {"frames": 1_500, "hidden": (32, 32)},
     "td3": {"frames": 1_500, "hidden": (32, 32)},
     "csac": {"frames": 1_500, "hidden": (32, 32), "critic_hidden": (32, 32)},
@@ -146,3 +146,10 @@ def test_schedules_follow_the_budget_and_a_resume_with_more_frames_keeps_them(tm
     dqn.train(first := dqn.Config(**settings, frames=200))
     resumed = dqn.Config(out=tmp_path, resume=True, frames=10_000)
     assert (first.epsilon_frames, first.warm_up) == (resumed.epsilon_frames, resumed.warm_up) == (40, 4)
+
+
+def test_ppo_leaves_its_policy_alone_until_a_reward_comes(tmp_path):
+    settings = {"env": Chase, "env_kwargs": TIDY | {"pay": 0, "discrete": True}, "collector": "inline"}
+    result = ppo.train(ppo.Config(**settings, frames=4_096, eval_episodes=1, out=tmp_path))
+    assert result.policy.value([0.5, -0.5]) == 0
+    assert max(abs(row["kl"]) for row in rows(tmp_path)) < 1e-6

@@ -19,6 +19,7 @@ A2C = {"steps": 8, "ranks": 1}
 REPLAY = {"steps": 4, "replay_size": 32, "minibatch": 8, "collector": "inline"}
 DICT = {"env": "tests.tiny_envs:Everything", "ignore_keys": ["note"], "critic_keys": ["secret"]}
 RETUNED = {"lag_correction": False, "normalize_eps": 1e-8, "scale_near_bounds": False}
+PPO |= {"gamma": 0.99, "gae_lambda": 0.95, "log_std": 0.0, "critic_gain": 1.0, "lr_schedule": "constant"}
 
 STORED = {
     "ppo-mlp": ("ppo", PPO | {"env": "Pendulum-v1"}),

@@ -94,7 +94,7 @@ def _lent_settings(config_class: Any, run: str | None) -> dict[str, Any]:
     stored = read_toml(folder / "config.toml") if (folder / "config.toml").is_file() else {}
     if not stored:
         return {}
-    names = ["normalize", "normalize_eps", "normalize_rewards", "scale_near_bounds", "layer_norm"]
+    names = ["normalize", "normalize_eps", "normalize_rewards", "scale_near_bounds", "hidden", "layer_norm"]
     if lends_network(stored):  # code is imported only if the user names it again
         names = [name for name, x in settings_of(NetworkSettings).items() if not (x.code or "reward" in name)]
     stored = upgraded(config_class, stored)

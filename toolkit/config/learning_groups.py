@@ -122,6 +122,13 @@ class NetworkSettings(LayerSettings):
     head_hidden: tuple[int, ...] = setting(
         (), "Widths of ReLU layers after the core.", least=1, most=65_536, ignored=_not_towers
     )
+    critic_gain: float = setting(
+        1.0,
+        "Size of the critic's first output weights. At 0 it invents no advantages before a reward.",
+        least=0,
+        before=1.0,
+        ignored=_not_towers,
+    )
     shared_std: bool = setting(False, "One standard deviation for all Gaussian actions.", ignored=_no_box)
     squash_mean: bool = setting(False, "Pass the Gaussian's mean through tanh.", ignored=_no_box)
     log_std_scale: float = setting(

@@ -25,7 +25,8 @@ def train(work, batches, compiler=True, **changes):
     settings |= {"normalize": False}
     if recipe is sac:
         settings |= {"hidden": [work.width] * 2, "minibatch": work.minibatch, "replay_ratio": work.minibatch}
-    settings |= {"minibatch": work.minibatch, "epochs": work.epochs} if recipe is ppo else {}
+    if recipe is ppo:
+        settings |= {"preset": "published", "minibatch": work.minibatch, "epochs": work.epochs}
     if recipe is mappo:  # it counts each of the three agents' steps
         settings |= {"minibatch": 3 * work.minibatch, "epochs": work.epochs}
     settings |= {

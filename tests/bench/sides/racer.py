@@ -50,16 +50,22 @@ def peer(library, recipe, env, score, seed, settings):
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import VecNormalize
 
-    torch.set_num_threads(settings.pop("threads"))
-    envs = make_vec_env(lambda: gymnasium.make(env), settings.pop("n_envs"), seed)  # by id, it would render
+    torch.set_num_threads(1)  # SB3's faster choice
+    envs = make_vec_env(
+        lambda: gymnasium.make(env), settings.pop("n_envs", 1), seed
+    )  # by id, it would render
     envs = VecNormalize(envs, gamma=settings["gamma"]) if settings.pop("normalize", False) else envs
     for name in settings.pop("linear", ()):
         settings[name] = lambda left, first=settings[name]: first * left
-    if library == "sbx" and recipe == "ppo":
-        import flax.linen
+    if activation := settings.pop("activation", None):
+        if library == "sbx":
+            import flax.linen
 
-        settings["policy_kwargs"] = {"net_arch": [64, 64], "activation_fn": flax.linen.tanh}
-    frames = settings.pop("frames")
+            function = getattr(flax.linen, activation)
+        else:
+            function = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}[activation]
+        settings["policy_kwargs"]["activation_fn"] = function
+    frames = settings.pop("frames", 1_000_000)
     model = getattr(__import__(library), recipe.upper())(
         "MlpPolicy", envs, seed=seed, device="cpu", **settings
     )

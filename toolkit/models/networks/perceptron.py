@@ -33,12 +33,13 @@ class Features(nn.Module):
     """Any observation as `width` numbers. Call it with the entries under `spaces.keys`, in that order.
 
     Vectors are flattened, discrete values are one-hot, and images go through convolutions. `with_action` is
-    for a Q-function: a continuous action comes last, and is scaled from its bounds to [-1, 1].
+    for a Q-function: a continuous action comes last, and is scaled from its bounds to [-1, 1], times
+    `action_gain`.
     """
 
-    def __init__(self, spaces: Spaces, with_action: bool = False) -> None:
+    def __init__(self, spaces: Spaces, with_action: bool = False, action_gain: float = 1.0) -> None:
         super().__init__()
-        self.encoder = Encoder(spaces.leaves)
+        self.encoder, self._action_gain = Encoder(spaces.leaves), action_gain
         self.width = self.encoder.width + (spaces.continuous if with_action else 0)
         self._keys = [leaf.key for leaf in spaces.leaves]
         self.bounds = WithinBounds(spaces) if with_action else None
@@ -47,7 +48,8 @@ class Features(nn.Module):
         features = self.encoder(dict(zip(self._keys, entries, strict=self.bounds is None)))
         if self.bounds is None:
             return features
-        return torch.cat([features, (entries[-1] - self.bounds.middle) / self.bounds.reach], -1)
+        action = (entries[-1] - self.bounds.middle) / self.bounds.reach
+        return torch.cat([features, action * self._action_gain], -1)
 
 
 def perceptron(
@@ -57,12 +59,13 @@ def perceptron(
     out_keys: Sequence[str],
     *last: nn.Module,
     with_action: bool = False,
+    action_gain: float = 1.0,
     layer_norm: bool = False,
     activation: Sequence[Any] = ("relu",),
 ) -> TensorDictModule:
     """`Features`, layers of the widths `hidden`, a linear layer, and then the modules `last`."""
     shape = Architecture(hidden=tuple(hidden), activation=tuple(activation), layer_norm=layer_norm)
-    features, layers = Features(spaces, with_action), Layers(shape, orthogonal=False)
+    features, layers = Features(spaces, with_action, action_gain), Layers(shape, orthogonal=False)
     hidden_layers = layers.hidden(features.width)
     output = layers.linear([features.width, *hidden][-1], outputs, kind=Output)
     network = _Perceptron(features, nn.Sequential(*hidden_layers, output, *last))
