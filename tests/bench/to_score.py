@@ -39,7 +39,7 @@ _CHEETAH |= {"ent_coef": 0.0004, "clip_range": 0.1, "max_grad_norm": 0.8, "vf_co
 _SAC, _NO_PRESET = {"sac": {"learning_starts": 10_000}}, ("--preset", "none")
 TASKS = {
     "lunarlander": Task("ppo", "LunarLander-v3", 200, _NO_PRESET, {"ppo": _LANDER | {"ent_coef": 0.01}}),
-    "hopper": Task("ppo", "Hopper-v5", 2_500, _NO_PRESET, {"ppo": _MUJOCO | _HOPPER} | _SAC),
+    "hopper": Task("csac", "Hopper-v5", 2_500, (), {"ppo": _MUJOCO | _HOPPER} | _SAC),
     "halfcheetah": Task(
         "csac", "HalfCheetah-v5", 6_000, ("--frames", "200k"), {"ppo": _MUJOCO | _CHEETAH} | _SAC
     ),
