@@ -25,7 +25,9 @@ SMALL = {
 
 
 def small_config(**settings):
-    return ppo.Config(**SMALL | {"preset": "none", "collector": "inline", "device": "cpu"} | settings)
+    # A critic of 0 would hide wrong values, and a falling rate would make each budget another run.
+    plain = {"preset": "none", "critic_gain": 1.0, "lr_schedule": "constant"}
+    return ppo.Config(**SMALL | plain | {"collector": "inline", "device": "cpu"} | settings)
 
 
 def make_model(config):

@@ -11,7 +11,14 @@ from toolkit.recipes import ppo
 
 SIZE, EVERY = 4, 20_480
 RANGES = {"lr": "1e-6:3e-5:log", "entropy": "1e-3:0.3:log"}
-SETTINGS = {"preset": "none", "env": "CartPole-v1", "frames": 8 * EVERY, "collector": "inline", "envs": 16}
+SETTINGS = {
+    "preset": "published",
+    "normalize": True,
+    "env": "CartPole-v1",
+    "frames": 8 * EVERY,
+    "collector": "inline",
+    "envs": 16,
+}
 SETTINGS |= {
     "steps": 64,
     "minibatch": 256,

@@ -146,7 +146,7 @@ def whole_sb3(frames, **options):
 
 def whole_toolkit(frames, flags, **options):
     work = CARTPOLE
-    line = "train ppo --preset none --no-normalize --device cpu --eval-every 0 --eval-episodes 1"
+    line = "train ppo --preset published --device cpu --eval-every 0 --eval-episodes 1"
     line += f" --env {work.env}"
     line += f" --envs {work.envs} --steps {work.steps} --minibatch {work.minibatch} --epochs {work.epochs}"
     with tempfile.TemporaryDirectory() as out:

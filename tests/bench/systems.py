@@ -14,7 +14,7 @@ from tests.bench.measure import print_row, run_parts, run_python, spread
 from tests.helpers import collect
 from toolkit.recipes import ppo, threaded_ac
 
-WALKER = {"env": "BipedalWalker-v3", "preset": "none", "envs": 16, "steps": 128}
+WALKER = {"env": "BipedalWalker-v3", "preset": "none", "envs": 16, "steps": 128, "hidden": (64, 64)}
 
 
 def toolkit_collection(collector):

@@ -152,7 +152,8 @@ def to_score(_, names=tuple(TASKS), seeds=SEEDS, kinds=SETTINGS):
 
 def lag(_):
     """Frames to the score with the default collector, and with one that does not act ahead."""
-    task = TASKS["lunarlander"]
+    flags = "--hidden 64 64 --critic-gain 1 --gamma 0.998 --gae-lambda 0.98 --entropy 0.002 --lr 1e-3"
+    task = TASKS["lunarlander"]._replace(flags=flags.split())
     print_row("Collector", "Frames", "Times sync's", header=True)
     with tempfile.TemporaryDirectory() as cache:
         choices = {

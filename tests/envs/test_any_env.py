@@ -167,6 +167,7 @@ def test_memory_images_masks_and_mixed_actions_learn_together(tmp_path, recipe, 
         "envs": 16,
         "frames": 12_000,
         "lr": 3e-3,
+        "lr_schedule": "constant",
         "eval_episodes": 40,
         "device": "cpu",
     }

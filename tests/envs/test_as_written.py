@@ -77,7 +77,7 @@ def test_an_action_is_learnt_in_its_boxs_own_scale(tmp_path):
     ],
 )
 def test_the_first_actions_spread_over_the_box(low, high, mean, std):
-    config = small_config(env=lambda: Counter(actions=Box(low, high, (1,))), steps=200)
+    config = small_config(env=lambda: Counter(actions=Box(low, high, (1,))), steps=200, log_std=0)
     actions = collect(config)[1][0].batch["action"]
     assert [actions.mean(), actions.std()] == pytest.approx([mean, std], abs=0.15 * std)
 

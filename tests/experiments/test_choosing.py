@@ -23,6 +23,8 @@ def never():
         (lambda: Counter(actions=MultiDiscrete([2, 2])), {"frames": 10}, None, "ppo", "neither one choice"),
         (lambda: Counter(actions=Box(-np.inf, 1, (1,))), {"frames": 10}, None, "ppo", "finite bounds"),
         ("Pendulum-v1", {"frames": 10, "epochs": 3}, None, "ppo", "it has --epochs"),
+        ("Pendulum-v1", {"frames": 10, "preset": "published"}, None, "ppo", "--preset published"),
+        ("Pendulum-v1", {"frames": 10, "normalize_rewards": False}, None, "ppo", "--no-normalize-rewards"),
         ("Pendulum-v1", {"n_step": 2}, None, "csac", "it has --n-step"),
         ("Pendulum-v1", {"frames": 50_000}, None, "csac", "50,000 frames are few"),
         ("Pendulum-v1", {"frames": 10**6}, 1e-4, "ppo", "10,000 steps a second"),
@@ -50,3 +52,15 @@ def test_the_command_that_check_ends_with_trains_says_why_and_resumes_alike(cli,
 def test_with_neither_a_recipe_nor_an_env_it_names_both(cli):
     status, _, errors = cli("train --frames 10")
     assert (status, "RECIPE comes first" in errors, "--env ID" in errors) == (2, True, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--clip 0.1 --tau 0.1", "--clip is for ppo, and --tau is for csac"),
+        ("--epsilon 0.1", "With no RECIPE"),
+    ],
+)
+def test_flags_that_no_choice_takes_are_explained(cli, flags, message):
+    status, _, errors = cli(f"train --env Pendulum-v1 {flags}")
+    assert (status, message in errors) == (2, True), errors

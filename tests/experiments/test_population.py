@@ -35,7 +35,7 @@ def weights(run):
 
 
 def test_the_worst_is_replaced_by_a_changed_copy_of_the_best(cli, tmp_path):
-    status, output, errors = cli(f"{COMMAND} p")
+    status, output, errors = cli(f"{COMMAND} p --lr-schedule constant")
     assert status == 0, errors
     rounds, best = history(tmp_path / "p"), tmp_path / "p/best/seed-1"
     assert [[member["frames"] for member in members] for members in rounds] == [[n] * 4 for n in (32, 64, 96)]

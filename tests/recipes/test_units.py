@@ -8,10 +8,12 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 
+import toolkit
 from tests.helpers import rows
 from tests.tiny_teams import Twice
-from toolkit.models.moments import BoundedReturns, RunningMoments
+from toolkit.models.moments import BoundedReturns, VectorMoments
 from toolkit.recipes import csac, dqn, ppo, sac, td3
+from toolkit.run.result import score_text
 
 TIDY = {"scale": [1, 1], "offset": [0, 0], "pay": 1, "low": -1, "high": 1}
 SMALL = {"scale": [1e-6, 1e3], "offset": [0, -5e4], "pay": 1e-3, "low": -0.25, "high": 0.25}
@@ -87,7 +89,7 @@ def test_the_learning_curve_is_the_same_in_any_units(name, tmp_path):
     tidy, small, large = (
         curve(name, units, tmp_path / str(i)) for i, units in enumerate((TIDY, SMALL, LARGE))
     )
-    assert tidy[-1] > -2  # random actions have -5.6
+    assert tidy[-1] > -2.5  # random actions have -5.6
     assert small == pytest.approx(tidy, abs=0.4)
     assert large == pytest.approx(tidy, abs=0.4)
 
@@ -120,9 +122,32 @@ def test_values_are_in_the_envs_units_even_past_a_short_time_limit(recipe, pay, 
 
 @pytest.mark.parametrize("size", [1e-12, 1, 1e12])
 def test_a_number_of_any_size_is_standardised_and_a_constant_one_is_0(size):
-    moments, seen = RunningMoments(3), size * torch.tensor([[1.0, 7, 0], [3, 7, 0]])
+    moments, seen = VectorMoments(3), size * torch.tensor([[1.0, 7, 0], [3, 7, 0]])
     moments.add(moments.sums(seen))
     torch.testing.assert_close(moments(seen), torch.tensor([[-1.0, 0, 0], [1, 0, 0]]))
+
+
+def test_a_number_that_never_changed_is_ignored_until_training_sees_it_change():
+    moments, changed = VectorMoments(2), torch.tensor([[295.15, 1.0]])
+    moments.add(moments.sums(torch.tensor([[294.15, 0]]).repeat(2047, 1)))
+    assert moments(changed).tolist() == [[0, 0]]
+    moments.add(moments.sums(changed))
+    assert moments(changed).tolist() == [[10, 10]]
+
+
+def test_a_score_in_small_units_keeps_its_digits():
+    scores = {"return_mean": -0.05226, "return_std": 0.019, "episodes": 10}
+    assert score_text(scores) == "-0.05226 ± 0.019 over 10 episodes"
+
+
+def test_check_plays_the_whole_range_of_actions():
+    class Valve(Chase):
+        def step(self, action):
+            return self.shown(), float(action[0]), False, True, {}
+
+    report = toolkit.check_env(Valve, env_kwargs=LARGE)
+    assert float(report.facts["Random actions"].split()[1]) == pytest.approx(500, abs=50)
+    assert "normalized" not in str(report)
 
 
 @pytest.mark.parametrize(

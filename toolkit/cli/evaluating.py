@@ -51,11 +51,13 @@ def eval_command(arguments: Sequence[str]) -> None:
         *run_settings("info_sum"),
     ]
     run, given = parse_command("eval", "RUN", [*settings, *_PLAYING], arguments)
+    from toolkit.run.result import score_text
+
     as_json = given.pop("json", False)
     scores = toolkit.evaluate(run, **given)
     if as_json:
         return print(json.dumps(scores))
-    print("Score: {return_mean:.1f} ± {return_std:.1f} over {episodes} episodes".format(**scores))
+    print(f"Score: {score_text(scores)}")
     print(_table(scores))
 
 

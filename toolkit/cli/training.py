@@ -52,7 +52,10 @@ def _picked_recipe(flags: Sequence[str]) -> str:
     from toolkit.store.folder import RunFolder
 
     settings = {name: own for config in CONFIGS.values() for name, own in settings_of(config).items()}
-    given = given_flags([*settings.values(), FILE], flags, "toolkit train RECIPE")
+    try:
+        given = given_flags([*settings.values(), FILE], flags, "toolkit train RECIPE")
+    except InputError as error:
+        raise InputError(f"{error} With no RECIPE, the flags are those of {', '.join(CONFIGS)}.") from None
     file = given.pop("config", None)
     given = {name: settings[name].check(value) for name, value in given.items()}
     if given.get("resume") and given.get("out") and (begun := RunFolder(given["out"]).read_summary()):

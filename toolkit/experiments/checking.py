@@ -22,7 +22,7 @@ from toolkit.experiments.random_play import Played, play_randomly
 from toolkit.models import ActorCritic, Team
 from toolkit.models.architecture import Architecture
 from toolkit.parallel.isolation import env_code, process_kept
-from toolkit.recipes import mappo
+from toolkit.recipes import mappo, ppo
 from toolkit.run.building import architecture_for
 from toolkit.run.limits import require_room
 from toolkit.spaces import Spaces
@@ -63,8 +63,9 @@ def check_env(env: str | Callable[..., Any], **settings: Any) -> EnvReport:
     if isinstance(spaces, TeamSpaces):
         report.facts |= _of_team(spaces, mappo.Config(env=env, preset="none", **settings))
     else:
-        model = ActorCritic(spaces, architecture_for(config, source))
+        model = ActorCritic(spaces, architecture_for(ppo.Config(env=env, preset="none", **settings), source))
         report.facts |= _of_agent(spaces, model)
+        report.facts["Network"] = "with ppo, " + report.facts["Network"]
         report.warnings += _wide_layers(model)
     try:
         played = play_randomly(source, config.env_timeout, _MOST_STEPS, _MOST_SECONDS)
@@ -148,6 +149,7 @@ def _run_upstream_checker(source: EnvSource, report: EnvReport) -> None:
     with closing(source.make()) as env, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         warnings.filterwarnings("ignore", "The old environment creation API")  # of PettingZoo's own modules
+        warnings.filterwarnings("ignore", ".*symmetric and normalized space")  # the toolkit scales actions
         team = env.unwrapped if isinstance(env.unwrapped, FromPettingZoo) else None
         try:
             if team is None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from toolkit.config import RunConfig
 from toolkit.config.fields import flag, settings_of
+from toolkit.config.presets import presets_of
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError
 from toolkit.experiments.random_play import play_randomly
@@ -46,11 +47,11 @@ def choose(source: EnvSource, given: Mapping[str, Any], time_a_step: Callable[[]
         return Choice("mappo", f"the env has {len(spaces.agents)} agents")
     if not _suits_csac(spaces):
         return Choice("ppo", "the actions are neither one choice nor numbers between finite bounds")
-    for recipe, other in (("ppo", "csac"), ("csac", "ppo")):
-        for name in sorted(
-            given.keys() & settings_of(CONFIGS[recipe]).keys() - settings_of(CONFIGS[other]).keys()
-        ):
-            return Choice(recipe, f"it has {flag(name)}")
+    for_ppo, for_csac = _only_for("ppo", "csac", given), _only_for("csac", "ppo", given)
+    if for_ppo and for_csac:
+        raise InputError(f"{for_ppo[0]} is for ppo, and {for_csac[0]} is for csac. Leave one out.")
+    if for_ppo or for_csac:
+        return Choice("ppo" if for_ppo else "csac", f"it has {(for_ppo or for_csac)[0]}")
     if source.facts.is_simulator or source.facts.privileged_keys:
         return Choice("ppo", "the env is a batched simulator, whose frames are cheap")
     if given.get("frames", np.inf) <= _FEW_FRAMES:
@@ -60,6 +61,17 @@ def choose(source: EnvSource, given: Mapping[str, Any], time_a_step: Callable[[]
     if seconds > (_COSTLY_STEP_WITH_IMAGES if spaces.has_images else _COSTLY_STEP):
         return Choice("csac", f"{speed}, so frames are costly, and it learns the most from each")
     return Choice("ppo", f"{speed}, so frames are cheap, and it learns the most in a second")
+
+
+def _only_for(recipe: str, other: str, given: Mapping[str, Any]) -> list[str]:
+    """The given flags that `other` would refuse."""
+    own = settings_of(CONFIGS[recipe]).keys() - settings_of(CONFIGS[other]).keys()
+    flags = [flag(name) for name in sorted(given.keys() & own)]
+    if given.get("preset") in presets_of(recipe).keys() - presets_of(other).keys():
+        flags.append(f"--preset {given['preset']}")
+    if other == "csac" and given.get("normalize_rewards") is False:
+        flags.append("--no-normalize-rewards")
+    return flags
 
 
 def _suits_csac(spaces: Spaces) -> bool:

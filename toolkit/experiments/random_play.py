@@ -10,7 +10,7 @@ import numpy as np
 from toolkit.envs import EnvSource
 from toolkit.envs.info_numbers import Episode
 from toolkit.envs.vector import make_batch
-from toolkit.models.distribution import choose, draw_noise
+from toolkit.models.distribution import uniform_actions
 from toolkit.parallel.isolation import env_code
 from toolkit.parallel.watchdog import beat
 from toolkit.spaces import MASK
@@ -31,10 +31,8 @@ def play_randomly(source: EnvSource, timeout: float, most_steps: int, most_secon
     steps, spent, was_paid = 0, 0.0, False
     with env_code("The env", timeout), closing(make_batch(source, range(size))) as envs:
         while steps < most_steps and spent < most_seconds:
-            noise = draw_noise(spaces, generator, size)
-            if spaces.masked:
-                noise[:, : sum(spaces.choices)][~envs.observations[MASK]] = -np.inf
-            actions, began = choose(spaces, noise), time.perf_counter()
+            masks = envs.observations[MASK] if spaces.masked else None
+            actions, began = uniform_actions(spaces, generator, size, masks), time.perf_counter()
             was_paid |= bool(envs.step(actions).rewards[0])
             spent, steps = spent + time.perf_counter() - began, steps + 1
             beat()

@@ -11,6 +11,7 @@ from toolkit.models.networks.encoders import Pixels
 CLIP = 10.0
 LARGEST_VALUE = 5.0
 _LEAST_SHARE, _LEAST_VARIANCE = 1e-5, 1e-30  # a spread under that share of the mean is mostly rounding
+_ROUNDING = 1e-6  # of the mean: a few steps of float32
 _PIXEL_EPSILON = 1e-8
 _MOST_GAIN = 32.0  # with more, whatever passes a pixel that seldom changes would be clipped to one shade
 _IMAGES_AT_ONCE = 32  # in float64, which then stay in the cache
@@ -61,6 +62,15 @@ class RunningMoments(nn.Module):
     def _set_scale(self) -> None:
         least = self._epsilon or (_LEAST_SHARE * self.mean).square() + _LEAST_VARIANCE
         self.scale.copy_((self.variance + least).rsqrt())
+
+
+class VectorMoments(RunningMoments):
+    """A number that has never changed reads as 0 whatever it is, because no weight has been trained on it."""
+
+    def _set_scale(self) -> None:
+        super()._set_scale()
+        if self._epsilon is None:
+            self.scale.mul_(self.variance > (_ROUNDING * self.mean).square())
 
 
 class BoundedReturns(RunningMoments):

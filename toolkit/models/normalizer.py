@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from toolkit.graphs.gpu import upload
 from toolkit.models.architecture import RAW, Architecture
-from toolkit.models.moments import CLIP, BoundedReturns, PixelMoments, RunningMoments
+from toolkit.models.moments import CLIP, BoundedReturns, PixelMoments, RunningMoments, VectorMoments
 from toolkit.models.networks.encoders import Pixels
 from toolkit.spaces import Leaf, Spaces
 
@@ -127,7 +127,7 @@ def built_in_leaves(spaces: Spaces, architecture: Architecture) -> list[Leaf]:
 
 def _moments_for(leaf: Leaf, architecture: Architecture) -> RunningMoments | None:
     if leaf.kind == "vector" and architecture.normalize:
-        return RunningMoments(*leaf.shape, epsilon=architecture.normalize_eps)
+        return VectorMoments(*leaf.shape, epsilon=architecture.normalize_eps)
     if leaf.kind == "image" and architecture.normalize_images:
         return PixelMoments(Pixels(leaf, architecture.scale_images))
     return None

@@ -35,7 +35,7 @@ class Result:
         return load_policy(self)  # type: ignore[arg-type]
 
     def __str__(self) -> str:
-        score = "{return_mean:.1f} ± {return_std:.1f} over {episodes} episodes".format(**self.evaluation)
+        score = score_text(self.evaluation)
         own = [f"{k} {v:.4g}" for k, v in self.evaluation.items() if k not in _USUAL and "/" not in k]
         ending = f"{self.status.capitalize()} at {self.frames:,} frames in {self.wall_s:.0f} s"
         figures = [f"Figures: {', '.join(own)}"] if own else []
@@ -61,3 +61,8 @@ class Result:
         settings = in_evaluation(vars(config))
         given = {name: settings[name] for name in ("env", "env_kwargs", "reset_kwargs", "wrappers")}
         vars(self)["_given"] = given | {name: own for name, own in code.items() if callable(own)}
+
+
+def score_text(scores: Mapping[str, Any]) -> str:
+    """In significant digits, because returns may be in any units."""
+    return "{return_mean:.5g} ± {return_std:.5g} over {episodes} episodes".format(**scores)

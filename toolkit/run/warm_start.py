@@ -56,6 +56,8 @@ def warm_start(model: Agent, run: str, env: EnvSource, report: bool) -> None:
     }
     if report:
         notice("\n".join(f"{title}: {', '.join(names)}" for title, names in lists.items() if names))
+        if isinstance(model, TensorDictAgent):
+            notice("What only the loss holds, such as a critic of sac, td3 or csac, starts afresh.")
 
 
 def _require_same_scales(model: ActorCritic, theirs: Mapping[str, Any], run: str) -> None:
