@@ -62,14 +62,16 @@ def test_steps_and_state_equal_torch_optims(name):
 def test_burn_in_moves_only_the_critic_and_leaves_the_actors_adam_fresh():
     model, _, learner, batch = prepare()
     actor, critic = weights(model.network.actor), weights(model.network.critic)
+    first_log_std = model.log_std.item()
     learner.schedule(0, critic_only=True)
     learner.step(batch, 2)
     assert torch.equal(weights(model.network.actor), actor)
-    assert model.log_std.item() == 0
+    assert model.log_std.item() == first_log_std
     assert not torch.equal(weights(model.network.critic), critic)
     learner.schedule(0)
     learner.step(batch)
-    assert abs(model.log_std.item()) == pytest.approx(3e-3, rel=0.01)  # Adam's first step is its lr
+    moved = abs(model.log_std.item() - first_log_std)
+    assert moved == pytest.approx(3e-3, rel=0.01)  # Adam's first step is its lr
 
 
 def scheduled_updates(separately=False, **settings):

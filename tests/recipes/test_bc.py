@@ -266,7 +266,8 @@ def test_ranks_take_between_them_the_rows_that_one_would(tmp_path):
 
 def test_a_clone_lends_its_network_unless_told_not_to(tmp_path):
     data = random_decisions({"env": "CartPole-v1"}, tmp_path / "a.npz")
-    for lends, hidden in ((True, (3,)), (False, (64, 64))):
+    for lends, activation in ((True, ("relu",)), (False, ("tanh",))):
         out = tmp_path / str(lends)
         bc.train(bc.Config(data=data, hidden=(3,), frames=8, envs=1, steps=8, lends_network=lends, out=out))
-        assert ppo.Config(init_from=out, preset="none").hidden == hidden
+        started = ppo.Config(init_from=out, preset="none")
+        assert (started.activation, started.hidden) == (activation, (3,))  # any run lends its widths
