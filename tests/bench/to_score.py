@@ -29,6 +29,8 @@ class Task(NamedTuple):
     zoo: dict  # RL Zoo's settings, for each algorithm that the peers try
 
 
+_CARTPOLE = {"n_envs": 8, "n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
+_CARTPOLE |= {"learning_rate": 1e-3, "clip_range": 0.2, "linear": ["learning_rate", "clip_range"]}
 _LANDER = {"n_envs": 16, "n_steps": 1024, "batch_size": 64, "n_epochs": 4, "gamma": 0.999, "gae_lambda": 0.98}
 _MUJOCO = {"normalize": True, "n_steps": 512, "activation": "relu"}
 _MUJOCO |= {"policy_kwargs": {"net_arch": [256, 256], "log_std_init": -2, "ortho_init": False}}
@@ -43,7 +45,11 @@ TASKS = {
     "halfcheetah": Task(
         "csac", "HalfCheetah-v5", 6_000, ("--frames", "200k"), {"ppo": _MUJOCO | _CHEETAH} | _SAC
     ),
-    "pendulum": Task("sac", "Pendulum-v1", -200, (), {"sac": {"learning_rate": 1e-3, "frames": 20_000}}),
+    "cartpole-preset": Task("ppo", "CartPole-v1", 475, (), {"ppo": _CARTPOLE | {"frames": 100_000}}),
+    "lunarlander-preset": Task("ppo", "LunarLander-v3", 200, (), {"ppo": _LANDER | {"ent_coef": 0.01}}),
+    "pendulum-preset": Task(
+        "sac", "Pendulum-v1", -200, (), {"sac": {"learning_rate": 1e-3, "frames": 20_000}}
+    ),
 }
 
 
@@ -140,20 +146,17 @@ def times(peer, own):
 def to_score(_, names=tuple(TASKS), seeds=SEEDS, kinds=SETTINGS):
     print_row("Task", "Side", "Settings", "Seconds", "Frames", "Times SB3", "Times SBX", header=True)
     with tempfile.TemporaryDirectory() as warm:
-        for task in (TASKS[name] for name in names):
-            results, settings = race(task, warm, seeds, kinds)
+        for name in names:
+            results, settings = race(TASKS[name], warm, seeds, kinds)
             for side, own in results.items():
                 seconds, frames = zip(*own, strict=True)
                 ratios = [times(results[peer], own) for peer in PEERS]
-                print_row(
-                    task.env, side, settings.get(side, ""), spread(seconds, ".1f"), spread(frames), *ratios
-                )
+                print_row(name, side, settings.get(side, ""), spread(seconds, ".1f"), spread(frames), *ratios)
 
 
 def lag(_):
     """Frames to the score with the default collector, and with one that does not act ahead."""
-    flags = "--hidden 64 64 --critic-gain 1 --gamma 0.998 --gae-lambda 0.98 --entropy 0.002 --lr 1e-3"
-    task = TASKS["lunarlander"]._replace(flags=flags.split())
+    task = TASKS["lunarlander-preset"]
     print_row("Collector", "Frames", "Times sync's", header=True)
     with tempfile.TemporaryDirectory() as cache:
         choices = {
