@@ -239,7 +239,7 @@ def test_wrappers_and_frame_stacking():
 def test_check_describes_a_good_env_and_names_a_bad_ones_problem(cli):
     status, output, _ = cli("check CartPole-v1 --core gru")
     assert status == 0
-    assert all(word in output for word in ("Discrete(2)", "GRU(64, 64)", "steps a second"))
+    assert all(word in output for word in ("Discrete(2)", "GRU(128, 64)", "steps a second"))
     status, output, _ = cli("check tests.tiny_envs:Faulty --env-kwargs fault=reward")
     assert (status, "NaN or infinite reward" in output) == (2, True)
     assert "share an object" in " ".join(toolkit.check_env(Counter).warnings)

@@ -16,7 +16,8 @@ POLICY = "observation/policy"
 @pytest.mark.parametrize("gives_final", [False, True])
 @pytest.mark.parametrize("collector", ["inline", "device"])
 def test_a_time_out_is_bootstrapped_from_its_own_episode(form, gives_final, collector):
-    config = small_config(env=form, env_kwargs={"gives_final": gives_final}, collector=collector, steps=60)
+    settings = {"env": form, "env_kwargs": {"gives_final": gives_final}, "collector": collector}
+    config = small_config(**settings, steps=60, log_std=0)  # with enough noise to fall
     [collected] = collect(config)[1]
     batch, after = collected.batch, collected.batch["next"]
     fell, is_cut = after["terminated"][..., 0], (after["truncated"] & ~after["terminated"])[..., 0]

@@ -23,7 +23,8 @@ from toolkit.recipes import ppo, sac
 FLAGS = (
     "--collector inline --preset none --envs 2 --steps 8 --epochs 1 --eval-episodes 2 --device cpu --hidden 4"
 )
-COMMAND = f"sweep ppo --population 4 --evolve lr=1e-3:1e-1:log entropy --every 32 --frames 96 {FLAGS} --out"
+COMMAND = f"sweep ppo --population 4 --evolve lr=1e-3:1e-1:log entropy --every 32 --frames 96 {FLAGS}"
+COMMAND += " --lr-schedule constant --out"
 
 
 def history(out):
@@ -35,7 +36,7 @@ def weights(run):
 
 
 def test_the_worst_is_replaced_by_a_changed_copy_of_the_best(cli, tmp_path):
-    status, output, errors = cli(f"{COMMAND} p --lr-schedule constant")
+    status, output, errors = cli(f"{COMMAND} p")
     assert status == 0, errors
     rounds, best = history(tmp_path / "p"), tmp_path / "p/best/seed-1"
     assert [[member["frames"] for member in members] for members in rounds] == [[n] * 4 for n in (32, 64, 96)]
