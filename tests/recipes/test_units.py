@@ -12,7 +12,7 @@ import toolkit
 from tests.helpers import rows
 from tests.tiny_teams import Twice
 from toolkit.models.moments import BoundedReturns, VectorMoments
-from toolkit.recipes import csac, dqn, ppo, sac, td3
+from toolkit.recipes import csac, dqn, ppo, sac, td3, threaded_ac
 from toolkit.run.result import score_text
 
 TIDY = {"scale": [1, 1], "offset": [0, 0], "pay": 1, "low": -1, "high": 1}
@@ -59,7 +59,7 @@ CASES = {
     "a2c": {"frames": 30_000, "ranks": 1, "core": "mlp"},
     "a3c": {"frames": 60_000, "workers": 1, "log_every": 5_000},
     "reinforce": {"frames": 16_000, "ranks": 1},
-    "threaded_ac": {"frames": 40_000, "collector": "inline"},
+    "threaded_ac": {"frames": 20_000, "gamma": 0.8, "collector": "inline"},
     "sac": {"frames": 1_500, "hidden": (32, 32)},
     "td3": {"frames": 1_500, "hidden": (32, 32)},
     "csac": {"frames": 1_500, "hidden": (32, 32), "critic_hidden": (32, 32)},
@@ -89,7 +89,7 @@ def test_the_learning_curve_is_the_same_in_any_units(name, tmp_path):
     tidy, small, large = (
         curve(name, units, tmp_path / str(i)) for i, units in enumerate((TIDY, SMALL, LARGE))
     )
-    assert tidy[-1] > -2.5  # random actions have -5.6
+    assert tidy[-1] > -2  # random actions have -5.6
     assert small == pytest.approx(tidy, abs=0.4)
     assert large == pytest.approx(tidy, abs=0.4)
 
@@ -178,3 +178,10 @@ def test_ppo_leaves_its_policy_alone_until_a_reward_comes(tmp_path):
     result = ppo.train(ppo.Config(**settings, frames=4_096, eval_episodes=1, out=tmp_path))
     assert result.policy.value([0.5, -0.5]) == 0
     assert max(abs(row["kl"]) for row in rows(tmp_path)) < 1e-6
+
+
+@pytest.mark.slow
+def test_threaded_ac_keeps_what_it_has_learnt_with_its_default_gamma(tmp_path):
+    settings = {"env": Chase, "env_kwargs": TIDY, "collector": "inline", "frames": 60_000}
+    result = threaded_ac.train(threaded_ac.Config(**settings, eval_episodes=50, device="cpu", out=tmp_path))
+    assert result.evaluation["return_mean"] > -3  # random actions have -5.6, and fleeing old actions -10
