@@ -1,5 +1,6 @@
 """Every recipe and collector on a pretend GPU, and the choice that `--device auto` makes."""
 
+import contextlib
 import functools
 import importlib
 import json
@@ -16,7 +17,6 @@ from toolkit.parallel.processes import Children
 from toolkit.recipes import a2c, dqn, ppo, sac, td3
 from toolkit.run import Run
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real card is tested instead")
 SMALL = {"preset": "none", "device": "cuda", "pin_memory": True, "hidden": (4,)}
 SMALL |= {"env": "Pendulum-v1", "envs": 2, "max_episode_steps": 5, "frames": 16, "eval_episodes": 1}
 PPO = {"steps": 8, "minibatch": 8, "epochs": 1, "collector": "inline"}
@@ -49,18 +49,26 @@ CASES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def no_pretence_beside_a_real_card(request):
+    if torch.cuda.is_available() and not request.node.get_closest_marker("cuda"):
+        pytest.skip("the real card is tested instead")
+
+
+@pytest.mark.parametrize("card", ["pretend", pytest.param("real", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_and_its_resume_are_captured_with_no_tensor_on_the_wrong_device(
-    case, tmp_path, monkeypatch, capfd
+    case, card, tmp_path, monkeypatch, capfd
 ):
     recipe, start = importlib.import_module(f"toolkit.recipes.{case.split()[0]}"), Children.start
-    monkeypatch.setattr(
-        Children,
-        "start",
-        lambda own, target, jobs: start(own, functools.partial(on_pretend_gpu, target), jobs),
-    )
+    if card == "pretend":
+        monkeypatch.setattr(
+            Children,
+            "start",
+            lambda own, target, jobs: start(own, functools.partial(on_pretend_gpu, target), jobs),
+        )
     data = {"data": random_decisions(SMALL, tmp_path / "data.npz")} if case == "bc" else {}
-    with pretend_gpu():
+    with pretend_gpu() if card == "pretend" else contextlib.nullcontext():
         for more in ({}, {"frames": 64, "resume": True, "compile": "on", "cuda_graphs": True}):
             result = recipe.train(recipe.Config(**SMALL | CASES[case] | data | more, out=tmp_path))
     assert result.frames >= 64
