@@ -30,9 +30,8 @@ class Config(CollectorConfig, CriticSettings, RankSettings):
 
     envs: int = 16
     steps: int = 128
-    gamma: float = 0.995
     hidden: tuple[int, ...] = (128, 128)
-    log_std: float = -0.7
+    log_std: float = -0.4
     critic_gain: float = 0.0
     lr: float = 5e-4
     lr_schedule: Literal["constant", "linear"] = "linear"

@@ -30,8 +30,8 @@ def test_flags_beat_the_file_which_beats_the_preset_which_beats_defaults(tmp_pat
 
 
 def test_a_value_equal_to_the_default_still_beats_the_preset():
-    assert Config(preset="none").gamma == 0.995 != Config().gamma
-    assert from_flags("--gamma 0.995").gamma == Config(gamma=0.995).gamma == 0.995
+    assert Config(preset="none").gamma == 0.99 != Config().gamma
+    assert from_flags("--gamma 0.99").gamma == Config(gamma=0.99).gamma == 0.99
 
 
 def test_python_and_flags_give_the_same_config():

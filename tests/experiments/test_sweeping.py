@@ -40,7 +40,7 @@ def test_a_grid_gives_the_runs_that_train_gives_and_is_not_run_twice(cli, tmp_pa
     before = contents(tmp_path / "s")
     assert cli(command)[:2] == (0, output)
     status, _, errors = cli(f"{command} --gamma 0.5")
-    assert (status, "was run with --gamma 0.995, not 0.5" in errors) == (2, True)
+    assert (status, "was run with --gamma 0.99, not 0.5" in errors) == (2, True)
     cli("copy ppo --to mine.py")
     assert "was made by ppo, not mine" in cli(command.replace("ppo", "mine.py"))[2]
     assert "was run with --eval-episodes 1" in cli(command.replace("episodes 1", "episodes 2"))[2]
