@@ -110,14 +110,19 @@ def race(task, warm, seeds, kinds):
         "sbx", for_peers, 0, first | {"frames": first.get("learning_starts", 0) + 100}, warm
     )  # fills its cache
     ours(task, 0, warm, "--time-limit", "5", "--compile", "on", *["--warm-up", "0"] * (task.recipe != "ppo"))
-    results, settings = {side: [] for side in ("warm", "cold", *PEERS)}, dict.fromkeys(PEERS, name)
+    is_short = task.recipe != "csac"  # else the seconds of compiling do not show
+    results, settings = (
+        {side: [] for side in ("warm", *["cold"] * is_short, *PEERS)},
+        dict.fromkeys(PEERS, name),
+    )
     if task.recipe == "sac":
         run("rltools", task, 0, task.zoo["sac"], warm)  # compiles it
         results["RLtools"] = []
     for seed in seeds:
         results["warm"].append(ours(task, seed, warm))
-        with tempfile.TemporaryDirectory() as empty:
-            results["cold"].append(ours(task, seed, empty))
+        if is_short:
+            with tempfile.TemporaryDirectory() as empty:
+                results["cold"].append(ours(task, seed, empty))
         for side, library in PEERS.items():
             results[side].append(run(library, for_peers, seed, first, warm, CAP * median(results["warm"])))
         if "RLtools" in results:
