@@ -10,7 +10,7 @@ endif
 
 INSTALL := $(PYTHON) -m pip install --quiet --constraint .pins.txt --editable
 
-.PHONY: setup demo pages docs lint test test-all bench bench-defaults bench-systems bench-reliability bench-gpu bench-navigation bench-population scores
+.PHONY: setup demo pages docs lint test test-all bench bench-defaults bench-systems bench-reliability bench-gpu bench-navigation bench-rooms bench-population scores
 
 setup: $(READY)
 
@@ -62,6 +62,9 @@ bench-gpu: $(FULL)
 
 bench-navigation: $(READY)
 	$(PYTHON) -m tests.bench.navigation $(ARGS)
+
+bench-rooms: $(READY)
+	$(PYTHON) -m tests.bench.rooms $(ARGS)
 
 bench-population: $(READY)
 	$(PYTHON) -m tests.bench.population

@@ -117,9 +117,10 @@ def recorded_data(printed):
 
 
 def navigation(printed):
-    assert rows(Path("runs/room"))[-1]["episode_spl"] > rows(Path("runs/room"))[0]["episode_spl"]
-    assert len(re.findall("(?m)^room_01", printed[-1])) == 2
-    assert Path("runs/room/paths.png").exists()
+    assert rows(Path("runs/rooms"))[-1]["episode_spl"] > rows(Path("runs/rooms"))[0]["episode_spl"]
+    assert re.search("(?m)^held-out rooms ", printed[-2])
+    assert Path("runs/rooms/paths.png").exists()
+    assert Path("found.mp4").exists()
 
 
 def at_a_small_budget(code, page):

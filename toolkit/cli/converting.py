@@ -40,6 +40,7 @@ def scenes_command(arguments: Sequence[str]) -> None:
         Setting("count", int, 2, "How many rooms to generate.", least=1, most=1_000),
         Setting("size", int, 6, "Cells along their walls. Each free cell is four states.", least=2, most=20),
         Setting("features", str, "128", "resnet50, or the width of a fixed random layer over a view."),
+        Setting("hold_out", int, 0, "Put this many in OUT/held-out, for evaluation alone.", least=0),
         Setting("seed", int, 0, "Seeds the rooms, and the colours of a plan's walls.", least=0),
     ]
     given = checked_flags(settings, arguments, "toolkit scenes")

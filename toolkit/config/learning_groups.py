@@ -83,7 +83,7 @@ class LayerSettings(NormalizerSettings):
         ignored=_no_pixels_to_normalize,
     )
     encoder: NameOrCallable | None = setting(
-        None, "Your own encoder, as module:callable.", changeable=True, code=True
+        None, "matching, for a goal picture, or your own as module:callable.", changeable=True, code=True
     )
     critic_keys: tuple[str, ...] = setting((), "Observation keys that only the critic sees.")
     hidden: tuple[int, ...] = setting(

@@ -72,7 +72,7 @@ class EnvBuilder:
         return [self.with_changes(self.maker.single(True, lambda env: env)) for _ in range(size)]
 
     def _make(self) -> gymnasium.Env:
-        if self.vectorized:
+        if self.vectorized and not self.maker.has_twin_forms:
             env: gymnasium.Env = SingleEnv(self.make_native_vector(1))
         else:
             env = self.maker.single(not self.own_step_limit, self._adapted)

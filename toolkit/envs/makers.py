@@ -45,13 +45,20 @@ class Registered:
         return is_ours or home.startswith(("gymnasium.envs.", "ale_py."))
 
     @property
+    def has_twin_forms(self) -> bool:
+        """Whether its single env is known to be one row of its vector env."""
+        return str(self.spec.vector_entry_point).startswith("toolkit.envs.")
+
+    @property
     def clips_rewards(self) -> bool:
         """ALE's vector env would clip rewards itself. That is done after they are scored."""
         is_ale = str(self.spec.vector_entry_point).startswith("ale_py.")
         return is_ale and self.kwargs.get("reward_clipping", True)
 
     def rendering(self, vectorized: bool, is_offered: bool) -> Self:
-        creator = self.spec.vector_entry_point if vectorized else self.spec.entry_point
+        creator = (
+            self.spec.vector_entry_point if vectorized and not self.has_twin_forms else self.spec.entry_point
+        )
         return dataclasses.replace(self, kwargs=self.kwargs | _render_mode(_loaded(creator), is_offered))
 
     def single(self, keep_limit: bool, adapt: Callable[[Any], gymnasium.Env]) -> gymnasium.Env:
@@ -85,7 +92,7 @@ class Called:
     reads_state: bool = True
     spec = None
     extra = None
-    is_stock = clips_rewards = False
+    is_stock = clips_rewards = has_twin_forms = False
 
     @property
     def is_batched(self) -> bool:

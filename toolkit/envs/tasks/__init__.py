@@ -6,6 +6,12 @@ gymnasium.register("toolkit/Catch-v0", "toolkit.envs.tasks.catch:Catch", reward_
 gymnasium.register("toolkit/Series-v0", "toolkit.envs.tasks.series:Series")
 gymnasium.register("toolkit/Navigation-v0", "toolkit.envs.tasks.navigation:Navigation", max_episode_steps=500)
 gymnasium.register(
+    "toolkit/Rooms-v0",
+    "toolkit.envs.tasks.navigation:Rooms",
+    max_episode_steps=100,
+    vector_entry_point="toolkit.envs.tasks.navigation:ManyRooms",
+)
+gymnasium.register(
     "toolkit/CartPoleNoVelocity-v0",
     "toolkit.envs.tasks.no_velocity:cartpole",
     max_episode_steps=500,

@@ -13,6 +13,7 @@ from toolkit.config.toml import is_placeholder
 from toolkit.config.user_code import import_callable
 from toolkit.errors import InputError
 from toolkit.models.architecture import Architecture
+from toolkit.models.networks.matching import Matching
 from toolkit.spaces import Leaf, Spaces
 
 
@@ -67,7 +68,7 @@ class _UserModule(nn.Module):
 
 class CustomEncoder(_UserModule):
     def __init__(self, maker: str | Callable[..., Any], leaves: Sequence[Leaf]) -> None:
-        super().__init__(maker, "--encoder", leaves)
+        super().__init__(Matching if maker == "matching" else maker, "--encoder", leaves)
         if not isinstance(self._trial, Tensor) or self._trial.shape[:-1] != (2,):
             raise InputError("--encoder must return one tensor of shape (batch, features).")
         self.width = self._trial.shape[1]

@@ -1,8 +1,6 @@
 """`toolkit/Navigation-v0`: reach the place from which a target picture was taken."""
 
-import functools
 import os
-import re
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,8 +10,8 @@ import gymnasium
 import numpy as np
 
 from toolkit.envs.tasks.navigation.drawing import draw_paths, draw_progress
+from toolkit.envs.tasks.navigation.folders import named_targets, scene_files
 from toolkit.envs.tasks.navigation.in_tensors import NavigationOnDevice
-from toolkit.envs.tasks.navigation.rooms import default_scenes
 from toolkit.envs.tasks.navigation.scenes import (
     COLLISION_REWARD,
     GOAL_REWARD,
@@ -22,10 +20,8 @@ from toolkit.envs.tasks.navigation.scenes import (
     Scene,
     load_scene,
 )
-from toolkit.errors import InputError, suggest
-from toolkit.files import user_path
-
-_TARGETS = re.compile(r"([^:,;]+?)\s*:\s*(-?\d+(?:,\s*-?\d+)*)[,;]?")
+from toolkit.envs.tasks.navigation.scoring import figures, random_figures
+from toolkit.errors import InputError
 
 
 class Navigation(gymnasium.Env):
@@ -44,15 +40,8 @@ class Navigation(gymnasium.Env):
         render_mode: str | None = None,
     ) -> None:
         self.render_mode = render_mode
-        folder = default_scenes() if scenes is None else user_path(scenes)
-        files = {file.stem: file for file in sorted(folder.glob("[!.]*.[hH]5"))}
-        if not files:
-            raise InputError(
-                f"{folder} holds no .h5 scenes. Check --scenes, or make some with `toolkit scenes`."
-            )
-        self._pairs = _pairs(
-            files, targets.split() if isinstance(targets, str) else targets, targets_per_scene
-        )
+        files = scene_files(scenes)
+        self._pairs = named_targets(files, targets) or _spread_targets(files, targets_per_scene)
         self._starts = [scene.starts(target) for scene, target in self._pairs]
         # Counted over the folder, so a scene keeps its head of the network whichever targets are named.
         paths = [file.absolute() for file in files.values()]
@@ -121,63 +110,20 @@ class Navigation(gymnasium.Env):
         """At every step, because a time limit may end the episode at any of them."""
         start, taken = self._trail[0], len(self._trail) - 1
         shortest = int(self._scene.distance[start, self._target])
-        info = {
-            "success": float(arrived),
-            "spl": arrived * shortest / max(taken, shortest),
-            "path_length": taken,
-        }
-        info |= {"collisions": self._collisions, "shortest_path": shortest}
+        info = figures(shortest, taken, self._collisions, arrived)
         if self._evaluation_limit:
-            walk = _random_walk(self._scene, self._target, self._evaluation_limit)
-            info |= {name: float(values[start]) for name, values in walk.items()}
+            info |= random_figures(self._scene, start, self._target, self._evaluation_limit)
             info |= {f"{name}/{self._scene.path.stem}:{self._target}": value for name, value in info.items()}
         return info
 
 
-def _pairs(files: dict[str, Path], targets: Sequence[str], per_scene: int) -> list[tuple[Scene, int]]:
+def _spread_targets(files: dict[str, Path], per_scene: int) -> list[tuple[Scene, int]]:
+    if not isinstance(per_scene, int) or not 0 < per_scene <= 100_000:
+        raise InputError(f"targets_per_scene must be a whole number from 1 to 100,000, not {per_scene!r}.")
     pairs = []
-    for entry in targets:
-        if not (match := _TARGETS.fullmatch(entry)):
-            raise InputError(
-                f"--targets takes entries like room:26,37, with spaces only between them, not {entry!r}."
-            )
-        by_lower_case = {own.lower(): own for own in files}
-        name = match[1] if match[1] in files else by_lower_case.get(match[1].lower().removesuffix(".h5"))
-        if name is None:
-            folder = next(iter(files.values())).parent
-            raise InputError(f"There is no {folder / match[1]}.h5.{suggest(match[1], files)} Check --scenes.")
-        pairs += [(load_scene(files[name]), int(target)) for target in match[2].split(",")]
-    if not targets:
-        if not isinstance(per_scene, int) or not 0 < per_scene <= 100_000:
-            raise InputError(
-                f"targets_per_scene must be a whole number from 1 to 100,000, not {per_scene!r}."
-            )
-        for scene in map(load_scene, files.values()):
-            reachable = np.flatnonzero((scene.distance > 0).any(0))
-            if not len(reachable):
-                raise InputError(f"{scene.path}: every state is unreachable.")
-            pairs += [
-                (scene, int(reachable[len(reachable) * (2 * i + 1) // (2 * per_scene)]))
-                for i in range(per_scene)
-            ]
+    for scene in map(load_scene, files.values()):
+        reachable = scene.targets
+        pairs += [
+            (scene, int(reachable[len(reachable) * (2 * i + 1) // (2 * per_scene)])) for i in range(per_scene)
+        ]
     return list(dict.fromkeys(pairs))
-
-
-@functools.lru_cache(maxsize=256)
-def _random_walk(scene: Scene, target: int, limit: int) -> dict[str, np.ndarray]:
-    """What uniformly random actions achieve from each start, computed exactly."""
-    states = np.arange(len(scene.graph))
-    successors = np.where(scene.graph < 0, states[:, None], scene.graph)
-    arrives_now = (states == target).astype(float)
-    success, steps, inverse_steps = np.zeros((3, len(states)))
-    for step in range(1, limit + 1):
-        arrives_now = arrives_now[successors].mean(1)
-        arrives_now[target] = 0
-        success += arrives_now
-        steps += step * arrives_now
-        inverse_steps += arrives_now / step
-    return {
-        "random_success": success,
-        "random_spl": scene.distance[:, target] * inverse_steps,
-        "random_path_length": steps + (1 - success) * limit,
-    }

@@ -22,11 +22,18 @@ _SHOWN_CELL = (0.1, 1.0)  # metres; a plan in other units is still drawn as a ro
 
 
 def scenes_from_plans(
-    plans: str | Path, out: str | Path, *, features: int | str = 128, cell: float | None = None, seed: int = 0
+    plans: str | Path,
+    out: str | Path,
+    *,
+    features: int | str = 128,
+    cell: float | None = None,
+    seed: int = 0,
+    hold_out: int = 0,
 ) -> list[Path]:
     """Write a scene for each plan in the folder `plans`, or for that one file, named after it.
 
     A plan is an `.npy` array of (x, z) rows, or a CSV with those columns. `seed` colours the walls.
+    `hold_out` of the scenes go in `out/held-out`, for evaluation alone.
     """
     folder, cell, kind = user_path(plans), CELL.check(cell), ViewFeatures(features)
     found = sorted(folder.glob("[!.]*")) if folder.is_dir() else [folder] * folder.exists()
@@ -34,7 +41,7 @@ def scenes_from_plans(
         raise InputError(f"There is no .npy or .csv plan at {folder}. Check --plans.")
     grids = {name: _read(file, cell) for name, file in by_name(files, [file.stem for file in files]).items()}
     return write_scenes(
-        out, {name: functools.partial(_scene, name, grids[name], kind, seed) for name in grids}
+        out, {name: functools.partial(_scene, name, grids[name], kind, seed) for name in grids}, hold_out
     )
 
 

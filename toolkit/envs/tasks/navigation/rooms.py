@@ -20,7 +20,12 @@ _NOISY_SAMPLES = 9  # the paper's dumps have ten samples of each state's feature
 
 
 def generate_scenes(
-    out: str | Path, count: int = 2, size: int = 6, features: int | str = 128, seed: int = 0
+    out: str | Path,
+    count: int = 2,
+    size: int = 6,
+    features: int | str = 128,
+    seed: int = 0,
+    hold_out: int = 0,
 ) -> list[Path]:
     """Write `count` rooms of `size` x `size` cells as `out/room_01.h5` and so on.
 
@@ -29,7 +34,9 @@ def generate_scenes(
     for name, value, most in (("count", count, 1_000), ("size", size, 100)):
         Setting(name, int, None, most=most).check(value)
     room = functools.partial(_room, size, ViewFeatures(features), seed)
-    return write_scenes(out, {f"room_{i + 1:02d}": functools.partial(room, i) for i in range(count)})
+    return write_scenes(
+        out, {f"room_{i + 1:02d}": functools.partial(room, i) for i in range(count)}, hold_out
+    )
 
 
 def default_scenes() -> Path:

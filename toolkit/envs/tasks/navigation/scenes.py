@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from toolkit.errors import InputError, missing_extra
 from toolkit.files import cache_folder, draft_of
 
 HISTORY = 4
+HELD_OUT = "held-out"  # the folder, among the scenes, of those that only evaluation plays
 GOAL_REWARD, COLLISION_REWARD, STEP_REWARD = 10.0, -0.1, -0.01
 # Each dataset's shape. N is the number of states, and None is any size.
 _SHAPES: dict[str, tuple[int | str | None, ...]] = {
@@ -41,6 +44,15 @@ class Scene:
         if not len(starts):
             raise InputError(f"{self.path}: target {target} is unreachable from every other state.")
         return starts
+
+    @functools.cached_property
+    def targets(self) -> np.ndarray:
+        """The states that a step from another one leads to."""
+        leads_on = (self.graph >= 0) & (self.graph != np.arange(len(self.graph))[:, None])
+        before, after = np.nonzero(leads_on)[0], self.graph[leads_on]
+        if not len(targets := np.unique(after[self.distance[before, after] > 0])):
+            raise InputError(f"{self.path}: every state is unreachable.")
+        return targets
 
     @property
     def cell(self) -> float:
@@ -73,10 +85,11 @@ def _load_scene(path: Path, modified: int) -> Scene:
     with open_hdf5(path) as file:
         _check_shapes(path, file)
         graph = np.asarray(file["graph"]).astype(np.int64)
-        distance = np.asarray(file["shortest_path_distance"]).astype(np.int32, copy=False)
+        distance = _mapped(path, file["shortest_path_distance"])
+        distance = np.asarray(file["shortest_path_distance"] if distance is None else distance, np.int32)
         if graph.min() < -1 or graph.max() >= len(graph):
             raise InputError(f"{path}: graph names states outside -1 to {len(graph) - 1}.")
-        features = _mapped_features(path, modified, file["resnet_feature"])
+        features = _first_features(path, file["resnet_feature"])
         location, rotation = (np.asarray(file[name], np.float64) for name in ("location", "rotation"))
         return Scene(path, graph, location, rotation, distance, features)
 
@@ -95,13 +108,22 @@ def _check_shapes(path: Path, file: Any) -> None:
             )
 
 
-def _mapped_features(path: Path, modified: int, dataset: Any) -> np.ndarray:
-    """Each state's first feature sample, mapped from a file so that all workers share one copy."""
-    if (offset := dataset.id.get_offset()) is not None:
-        return np.memmap(path, dataset.dtype, "r", offset, dataset.shape)[:, 0]
-    # A chunked or compressed dataset cannot be mapped, so it is unpacked once.
-    unpacked = cache_folder() / f"{hashlib.sha256(f'{path}{modified}'.encode()).hexdigest()[:24]}.npy"
-    if not unpacked.exists():
-        with draft_of(unpacked) as draft:
-            np.save(draft, dataset[:, 0])
-    return np.load(unpacked, mmap_mode="r")
+def _mapped(path: Path, dataset: Any) -> np.ndarray | None:
+    """So that all workers share one copy. A chunked or compressed dataset cannot be mapped."""
+    offset = dataset.id.get_offset()
+    return None if offset is None else np.memmap(path, dataset.dtype, "r", offset, dataset.shape)
+
+
+def _first_features(path: Path, dataset: Any) -> np.ndarray:
+    mapped = _mapped(path, dataset)
+    return derived(path, "", lambda: dataset[:, 0]) if mapped is None else mapped[:, 0]
+
+
+def derived(path: Path, kind: str, make: Callable[[], np.ndarray]) -> np.ndarray:
+    """An array that is made from a scene's file once, and then mapped from the cache."""
+    key = f"{path}{path.stat().st_mtime_ns}{kind}"
+    kept = cache_folder() / f"{hashlib.sha256(os.fsencode(key)).hexdigest()[:24]}.npy"
+    if not kept.exists():
+        with draft_of(kept) as draft:
+            np.save(draft, make())
+    return np.load(kept, mmap_mode="r")

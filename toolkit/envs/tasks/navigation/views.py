@@ -21,7 +21,12 @@ Picture = tuple[Path, str]  # its file, and the row that names it
 
 
 def scenes_from_views(
-    views: str | Path, out: str | Path, *, features: int | str = 128, cell: float | None = None
+    views: str | Path,
+    out: str | Path,
+    *,
+    features: int | str = 128,
+    cell: float | None = None,
+    hold_out: int = 0,
 ) -> list[Path]:
     """Write a scene, named after the folder `views`, or one for each folder in it.
 
@@ -35,7 +40,9 @@ def scenes_from_views(
         raise InputError(f"There is no poses.csv in {folder}. It has the columns file, x, z and heading.")
     named = by_name(tables, [table.resolve().parent.name for table in tables])
     read = {name: _read(table, cell) for name, table in named.items()}
-    return write_scenes(out, {name: functools.partial(_scene, name, *read[name], kind) for name in read})
+    return write_scenes(
+        out, {name: functools.partial(_scene, name, *read[name], kind) for name in read}, hold_out
+    )
 
 
 def open_picture(file: str | Path) -> np.ndarray:

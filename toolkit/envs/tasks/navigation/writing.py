@@ -8,9 +8,10 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
+from toolkit.config.fields import Setting
 from toolkit.envs.tasks.navigation.features import ViewFeatures
 from toolkit.envs.tasks.navigation.grid import Grid, distances, moves
-from toolkit.envs.tasks.navigation.scenes import open_hdf5
+from toolkit.envs.tasks.navigation.scenes import HELD_OUT, open_hdf5
 from toolkit.errors import InputError
 from toolkit.files import draft_of, naming_failures, user_path
 
@@ -18,14 +19,24 @@ _LARGEST_VIEW = (400, 300)
 _AT_ONCE = 16
 
 
-def write_scenes(out: str | Path, scenes: Mapping[str, Callable[[], dict[str, np.ndarray]]]) -> list[Path]:
+def write_scenes(
+    out: str | Path, scenes: Mapping[str, Callable[[], dict[str, np.ndarray]]], hold_out: int = 0
+) -> list[Path]:
     """`out/NAME.h5` for each function that makes datasets. If one fails, none is written."""
     out = user_path(out)
-    paths = [out / f"{name}.h5" for name in scenes]
-    if taken := [path for path in paths if path.exists()]:
+    if Setting("hold_out", int, None, least=0).check(hold_out) >= len(scenes):
+        raise InputError(
+            f"--hold-out {hold_out} leaves none of the {len(scenes)} scenes to train on. Lower it."
+        )
+    # Evenly through the names, because rooms of one kind often have like ones.
+    held = {sorted(scenes)[len(scenes) * (2 * i + 1) // (2 * hold_out)] for i in range(hold_out)}
+    paths = [(out / HELD_OUT if name in held else out) / f"{name}.h5" for name in scenes]
+    if taken := [
+        own for path in paths for own in (out / path.name, out / HELD_OUT / path.name) if own.exists()
+    ]:
         raise InputError(f"{taken[0]} exists already. Choose another --out.")
     try:
-        out.mkdir(parents=True, exist_ok=True)
+        (out / HELD_OUT if held else out).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot create {out}: {error.strerror}. Choose another --out.") from None
     with naming_failures(out), ExitStack() as drafts:
