@@ -9,6 +9,7 @@ import torch
 from tests.helpers import collect, is_gone, make_model, small_config
 from tests.tiny_envs import Counter, Faulty
 from toolkit.collect import episode_collector
+from toolkit.collect.transports.worker_processes import _Supervised
 from toolkit.errors import WorkerFailed
 
 
@@ -111,3 +112,19 @@ def test_whole_episodes_from_workers_are_those_played_inline():
     assert not found[1].batch["collector", "mask"].all()
     assert not found[1].batch["next", "reward"][~found[1].batch["collector", "mask"]].any()
     torch.testing.assert_close(joined, inline)
+
+
+def test_a_death_that_torchrl_sees_first_is_named_though_another_worker_is_slow_to_close(monkeypatch):
+    class SlowToClose(Counter):
+        def close(self):
+            time.sleep(0.5)
+
+    def take_then_kill(collector, timeout, take=_Supervised._get_from_queue):
+        part = take(collector, timeout)
+        collector.procs[0].kill()
+        collector.procs[0].join()
+        return part
+
+    monkeypatch.setattr(_Supervised, "_get_from_queue", take_then_kill)
+    with pytest.raises(WorkerFailed, match="Worker 0 died"):
+        collect(small_config(env=SlowToClose, envs=2, collector="sync", workers=2))

@@ -103,9 +103,9 @@ class _Supervised(MultiAsyncCollector):
         while not all(self._parts):
             try:
                 part = next(self._arrivals)
-            except RuntimeError as error:
-                if "process failed" in str(error):  # upstream saw it first, but has no traceback
-                    self._children.raise_failure()
+            except (RuntimeError, ValueError):
+                # Upstream may see a death first. It has no traceback, and fails if the others end slowly.
+                self._children.raise_failure()
                 raise
             self._parts[self._sender].append(part)
         while not all(self._reports):
