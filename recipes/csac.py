@@ -46,7 +46,7 @@ class Config(QLearningConfig):
     policy_delay: int = setting(2, "Updates of the critics for each of the actor.", least=1, most=32)
     temperature: float = setting(0.01, "First weight of the entropy bonus.", above=0)
     target_entropy: float = setting(-0.5, "The entropy to keep, for each action in [-1, 1].", ignored=for_box)
-    entropy_share: float = setting(0.3, "That for discrete actions, as a share of the most.", least=0, most=1)
+    entropy_share: float = setting(0.7, "That for discrete actions, as a share of the most.", least=0, most=1)
     noise_steps: float = setting(1.0, "Steps that exploration noise lasts.", least=1, ignored=for_box)
     burn_in: int = setting(0, "Batches after the warm-up that train only the critics.", least=0)
 
