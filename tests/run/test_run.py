@@ -180,7 +180,7 @@ def test_a_running_or_finished_run_is_not_overwritten(tmp_path):
     before = contents(tmp_path)
     with pytest.raises(InputError, match="--resume"):
         train(tmp_path)
-    with pytest.raises(InputError, match=r"--gamma 0\.995, which cannot change"):
+    with pytest.raises(InputError, match=r"--gamma 0\.99, which cannot change"):
         train(tmp_path, resume=True, gamma=0.5)
     with pytest.raises(InputError, match="was trained on"):
         train(tmp_path, resume=True, env="Acrobot-v1")
