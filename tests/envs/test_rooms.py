@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
+from PIL import ExifTags, Image
 
 import toolkit
 from tests.envs.test_navigation import corridor
@@ -16,6 +17,7 @@ from toolkit import InputError
 from toolkit.envs import EnvSource, PicturePolicy, generate_scenes
 from toolkit.envs.scores import TASK_REWARD
 from toolkit.envs.tasks.navigation.glimpses import disguised, glimpse, random_hues
+from toolkit.envs.tasks.navigation.picture_policy import _pixels
 from toolkit.models.networks.matching import Matching, _one_plus_squared_distances
 from toolkit.recipes import a3c, ppo
 
@@ -52,7 +54,7 @@ def test_getting_nearer_is_paid_in_training_and_is_never_scored(tmp_path):
         assert [(step[0]["last_action"], step[2]) for step in steps] == [
             (a, i == 4) for i, a in enumerate(actions)
         ]
-    assert steps[-1][4]["spl"] == steps[-1][4]["spl/other targets, near"] == 2 / 5
+    assert steps[-1][4]["spl"] == steps[-1][4]["spl/named targets, near"] == 2 / 5
 
 
 def test_training_never_aims_at_what_is_held_out_and_evaluation_names_it(rooms):
@@ -168,3 +170,33 @@ def test_a_glimpse_is_the_mean_of_its_pixels(rooms):
     with h5py.File(rooms / "room_01.h5") as file:
         view = file["observation"][5]
     assert glimpse(view) == pytest.approx(view.reshape(8, 6, 32, 2, 3).mean((1, 3)), abs=1.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--scenes missing", "There is no folder missing in "),
+        ("--scenes outer/inner/hall.h5", "is a file"),
+        ("--scenes outer", "give --scenes outer/inner"),
+        ("--scenes plans", "toolkit scenes --plans"),
+        ("--scenes views", "toolkit scenes --views"),
+        ("--scenes outer/inner --targets lab:1", "which --targets names"),
+        ("--scenes outer/inner --env-kwargs nearer=-1", "In --env-kwargs, nearer must be at least 0"),
+        ("--scenes outer/inner --preset none", "Add --preset rooms"),
+    ],
+)
+def test_a_refusal_names_the_mistake(cli, tmp_path, flags, message):
+    for file in ("outer/inner/notes.txt", "plans/one.npy", "views/lab/poses.csv"):
+        (tmp_path / file).parent.mkdir(parents=True)
+        (tmp_path / file).touch()
+    corridor(tmp_path / "outer/inner")
+    status, _, errors = cli(f"train ppo --preset rooms {flags}")
+    assert (status, message in errors) == (2, True), errors
+
+
+def test_a_turned_photograph_is_the_same_as_a_file_and_as_an_image(tmp_path):
+    upright, exif = np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.fromarray(np.rot90(upright)).save(file := tmp_path / "phone.png", exif=exif)
+    with Image.open(file) as image:
+        assert _pixels(image).tolist() == _pixels(file).tolist() == upright.tolist()

@@ -233,6 +233,10 @@ class EnvSource(EnvBuilder):
             if "argument" not in str(error):
                 raise
             cause = str(error).split(" was raised from the environment creator")[0]
+            if cause.endswith(("argument 'scenes'", "argument 'targets'")):
+                raise InputError(
+                    f"{self.name} takes no --scenes or --targets. Add --preset rooms, or another --env."
+                ) from None
             raise InputError(f"Cannot make {self.name}: {cause}. Check --env-kwargs.") from None
 
 

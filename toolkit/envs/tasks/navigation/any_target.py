@@ -3,23 +3,20 @@
 from collections.abc import Sequence
 from typing import IO, Any
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from toolkit.envs.scores import TASK_REWARD
-from toolkit.envs.tasks.navigation.drawing import draw_paths, draw_progress
+from toolkit.envs.tasks.navigation.drawing import Drawn, draw_paths
 from toolkit.envs.tasks.navigation.scoring import random_figures
 from toolkit.envs.tasks.navigation.walks import Walks
 
 _DRAWN_EPISODES = 9
 
 
-class Rooms(gymnasium.Env):
+class Rooms(Drawn):
     """Actions: forward, turn right, turn left, back. docs/navigation.md has the keywords."""
-
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012
 
     def __init__(self, render_mode: str | None = None, **task: Any) -> None:
         self.render_mode, self._walks = render_mode, Walks(1, **task)
@@ -49,13 +46,6 @@ class Rooms(gymnasium.Env):
             info |= {f"{name}/{group}": value for name, value in info.items() for group in groups}
         info[TASK_REWARD] = float(task_reward)
         return self._observation(), float(reward), bool(arrived), False, info
-
-    def render(self) -> Any:
-        return self._scene.view(self._trail[-1])
-
-    def draw_frame(self) -> np.ndarray:
-        """For `toolkit video`: the agent's view, the target's, and the map."""
-        return draw_progress(self._scene, self._target, self._trail)
 
     @staticmethod
     def draw_episodes(envs: Sequence["Rooms"], file: IO[bytes]) -> None:

@@ -4,11 +4,28 @@ import math
 from collections.abc import Sequence
 from typing import IO, Any
 
+import gymnasium
 import numpy as np
 
 from toolkit.envs.tasks.navigation.scenes import Scene
 
 _MOST_PATHS = 6
+
+
+class Drawn(gymnasium.Env):
+    """An env that shows the episode which has led along `_trail`."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012
+    _scene: Scene
+    _target: int
+    _trail: list[int]
+
+    def render(self) -> Any:
+        return self._scene.view(self._trail[-1])
+
+    def draw_frame(self) -> np.ndarray:
+        """For `toolkit video`: the agent's view, the target's, and the map."""
+        return _draw_progress(self._scene, self._target, self._trail)
 
 
 def draw_paths(panels: Sequence[tuple[Scene, int, list[list[int]]]], file: IO[bytes]) -> None:
@@ -23,15 +40,17 @@ def draw_paths(panels: Sequence[tuple[Scene, int, list[list[int]]]], file: IO[by
         axes = figure.add_subplot(rows, columns, position)
         _draw_floor(axes, scene, target)
         axes.set_title(f"{scene.path.stem}:{target}", parse_math=False, fontsize=10)
-        for shift, path in zip(np.linspace(-0.24, 0.24, _MOST_PATHS) * scene.cell, paths, strict=False):
-            points = scene.location[path] + shift  # apart, so that shared stretches show
+        shown = paths[:_MOST_PATHS]
+        for number, path in enumerate(shown):
+            shift = 0.1 * scene.cell * (number - (len(shown) - 1) / 2)  # so that shared stretches show
+            points = scene.location[path] + shift
             axes.plot(
                 *points.T, "o-" if path[-1] == target else "o--", markevery=[0], linewidth=1.4, markersize=5
             )
     figure.savefig(file, format="png", dpi=100)
 
 
-def draw_progress(scene: Scene, target: int, path: list[int]) -> np.ndarray:
+def _draw_progress(scene: Scene, target: int, path: list[int]) -> np.ndarray:
     """One video frame, as RGB."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure

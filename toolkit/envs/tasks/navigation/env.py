@@ -9,7 +9,7 @@ from typing import IO, Any
 import gymnasium
 import numpy as np
 
-from toolkit.envs.tasks.navigation.drawing import draw_paths, draw_progress
+from toolkit.envs.tasks.navigation.drawing import Drawn, draw_paths
 from toolkit.envs.tasks.navigation.folders import named_targets, scene_files
 from toolkit.envs.tasks.navigation.in_tensors import NavigationOnDevice
 from toolkit.envs.tasks.navigation.scenes import (
@@ -24,13 +24,11 @@ from toolkit.envs.tasks.navigation.scoring import figures, random_figures
 from toolkit.errors import InputError
 
 
-class Navigation(gymnasium.Env):
+class Navigation(Drawn):
     """Actions: forward, turn right, turn left, back. Each episode draws one of the (scene, target) pairs.
 
     `targets` is a list like `["bathroom_02:26,37"]`, or else `targets_per_scene` are spread over each scene.
     """
-
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012
 
     def __init__(
         self,
@@ -85,13 +83,6 @@ class Navigation(gymnasium.Env):
         arrived = state == self._target
         reward = GOAL_REWARD if arrived else COLLISION_REWARD if collided else STEP_REWARD
         return self._observation(), reward, arrived, False, self._info(arrived)
-
-    def render(self) -> Any:
-        return self._scene.view(self._trail[-1])
-
-    def draw_frame(self) -> np.ndarray:
-        """For `toolkit video`: the agent's view, the target's, and the map."""
-        return draw_progress(self._scene, self._target, self._trail)
 
     @staticmethod
     def draw_episodes(envs: Sequence["Navigation"], file: IO[bytes]) -> None:

@@ -17,8 +17,21 @@ _SCENES = "[!.]*.[hH]5"
 def scene_files(scenes: str | os.PathLike | None) -> dict[str, Path]:
     folder = default_scenes() if scenes is None else user_path(scenes)
     if not (files := {file.stem: file for file in sorted(folder.glob(_SCENES))}):
-        raise InputError(f"{folder} holds no .h5 scenes. Check --scenes, or make some with `toolkit scenes`.")
+        raise InputError(_why_no_scenes(folder))
     return files
+
+
+def _why_no_scenes(folder: Path) -> str:
+    if not folder.exists():
+        where = "" if folder.is_absolute() else f" in {Path.cwd()}"
+        return f"There is no folder {folder}{where}. Name the scenes' folder with --scenes."
+    if folder.is_file():
+        return f"{folder} is a file. Give --scenes its folder, and pick a scene with --targets."
+    if inner := next(folder.glob(f"*/{_SCENES}"), None):
+        return f"{folder} has scenes only in a folder inside it. For those, give --scenes {inner.parent}."
+    has_views = any(folder.glob("poses.csv")) or any(folder.glob("*/poses.csv"))
+    flag = " --views" if has_views else " --plans" if any(folder.glob("*.npy")) else ""
+    return f"{folder} holds no .h5 scenes. Check --scenes, or make some with `toolkit scenes{flag}`."
 
 
 def held_out_files(trained: dict[str, Path]) -> dict[str, Path]:
@@ -41,6 +54,9 @@ def named_targets(files: dict[str, Path], targets: Sequence[str] | str) -> list[
         name = match[1] if match[1] in files else by_lower_case.get(match[1].lower().removesuffix(".h5"))
         if name is None:
             folder = next(iter(files.values())).parent
-            raise InputError(f"There is no {folder / match[1]}.h5.{suggest(match[1], files)} Check --scenes.")
+            raise InputError(
+                f"There is no {folder / match[1]}.h5, which --targets names.{suggest(match[1], files)} Check "
+                "--scenes. A run keeps its targets, unless --targets is given with none."
+            )
         pairs += [(load_scene(files[name]), int(target)) for target in match[2].split(",")]
     return list(dict.fromkeys(pairs))

@@ -9,7 +9,7 @@ from PIL import Image
 from toolkit.envs.tasks.navigation.features import ViewFeatures
 from toolkit.envs.tasks.navigation.glimpses import glimpse
 from toolkit.envs.tasks.navigation.scenes import HISTORY
-from toolkit.envs.tasks.navigation.views import open_picture
+from toolkit.envs.tasks.navigation.views import as_shown, open_picture
 from toolkit.envs.tasks.navigation.walks import NO_ACTION
 from toolkit.errors import InputError
 
@@ -21,6 +21,8 @@ class PicturePolicy:
     """
 
     def __init__(self, policy: Any, features: int | str | None = None) -> None:
+        if isinstance(policy, str | os.PathLike):
+            raise InputError("PicturePolicy takes a policy, and not its run. Pass toolkit.load_policy(run).")
         self._policy, self._episode = policy, dict[str, Any]()
         spaces = getattr(policy.observation_space, "spaces", None)
         if not isinstance(spaces, dict) or not ("history" in spaces or "last_action" in spaces):
@@ -67,7 +69,11 @@ def _features_for(width: int, kind: int | str | None) -> ViewFeatures:
 def _pixels(picture: Any) -> np.ndarray:
     if isinstance(picture, str | os.PathLike):
         picture = open_picture(os.fspath(picture))
-    pixels = np.asarray(picture.convert("RGB") if isinstance(picture, Image.Image) else picture)
+    elif isinstance(picture, Image.Image):
+        picture = as_shown(picture)
+    elif isinstance(picture, tuple):
+        raise InputError("A picture cannot be a tuple. From OpenCV's read(), pass frame[..., ::-1] alone.")
+    pixels = np.asarray(picture)
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
         raise InputError(
             f"A picture is uint8 of shape (height, width, 3), not {pixels.dtype} of shape {pixels.shape}."

@@ -45,14 +45,18 @@ def scenes_from_views(
     )
 
 
-def open_picture(file: str | Path) -> np.ndarray:
+def as_shown(image: Image.Image) -> np.ndarray:
     """As RGB, and upright as a viewer shows it."""
+    upright = ImageOps.exif_transpose(image)
+    if upright.mode.startswith("I;16"):  # converting would clip it to white
+        upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+    return np.asarray(upright.convert("RGB"))
+
+
+def open_picture(file: str | Path) -> np.ndarray:
     try:
         with Image.open(file) as image:
-            upright = ImageOps.exif_transpose(image)
-            if upright.mode.startswith("I;16"):  # converting would clip it to white
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return np.asarray(upright.convert("RGB"))
+            return as_shown(image)
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"{file} cannot be read as a picture ({error}).") from None
 

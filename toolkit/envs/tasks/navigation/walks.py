@@ -4,16 +4,17 @@ import functools
 import os
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete
 
-from toolkit.config.fields import Setting
+from toolkit.config.fields import Setting, flag
 from toolkit.envs.tasks.navigation.folders import held_out_files, named_targets, scene_files
 from toolkit.envs.tasks.navigation.glimpses import GLIMPSE_SHAPE, disguised, glimpses_of, random_hues
 from toolkit.envs.tasks.navigation.scenes import COLLISION_REWARD, GOAL_REWARD, STEP_REWARD, Scene, load_scene
 from toolkit.envs.tasks.navigation.scoring import figures
+from toolkit.errors import InputError
 
 NO_ACTION = 4
 _IN_A_MIRROR = np.array([0, 2, 1, 3])  # the turns swap
@@ -37,9 +38,10 @@ class Walks:
         nearer: float = 1.0,
         disguise: bool = True,
     ) -> None:
-        share = Setting("held_out_targets", float, None, least=0, most=0.9).check(held_out_targets)
-        self._nearer = Setting("nearer", float, None, least=0).check(nearer)
-        self._disguises = Setting("disguise", bool, None).check(disguise)
+        share = _argument(Setting("held_out_targets", float, None, least=0, most=0.9), held_out_targets)
+        self._nearer = _argument(Setting("nearer", float, None, least=0), nearer)
+        self._disguises = _argument(Setting("disguise", bool, None), disguise)
+        self._has_named_targets = bool(targets)
         trained = scene_files(scenes)
         held_out = held_out_files(trained)
         self._unseen = {load_scene(file) for file in held_out.values()}
@@ -113,6 +115,8 @@ class Walks:
 
     def kind(self, row: int) -> str:
         scene, _, target = self.episodes[row]
+        if self._has_named_targets:  # training plays these too, wherever they are
+            return "named targets"
         if scene in self._unseen:
             return "held-out rooms"
         return "other targets" if target in self._trained_targets[scene] else "held-out targets"
@@ -125,6 +129,13 @@ class Walks:
 
     def _seen_at(self, states: np.ndarray, rows: np.ndarray | slice | list[int]) -> np.ndarray:
         return disguised(self._glimpses[states], self._hues[rows], self._is_mirrored[rows])
+
+
+def _argument(setting: Setting, value: Any) -> Any:
+    try:
+        return setting.check(value)
+    except InputError as error:
+        raise InputError(str(error).replace(flag(setting.name), f"In --env-kwargs, {setting.name}")) from None
 
 
 @functools.lru_cache(maxsize=1_024)
