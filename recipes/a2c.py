@@ -41,7 +41,12 @@ class Config(CollectorConfig, CriticSettings):
     )
     returns: Literal["gae", "monte-carlo"] = setting("gae", "monte-carlo plays whole episodes.")
     gae_lambda: float = setting(
-        0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1, ignored=whole_episodes
+        0.95,
+        "0 trusts the critic; 1 trusts the rewards.",
+        least=0,
+        most=1,
+        ignored=whole_episodes,
+        search="0.7:1",
     )
     lag_correction: bool = setting(
         True,

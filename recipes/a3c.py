@@ -31,7 +31,9 @@ class Config(WorkerConfig, CriticSettings):
     lr_schedule: Literal["constant", "linear"] = "linear"
     entropy: float = 0.01
     log_every: int = 5_000
-    gae_lambda: float = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
+    gae_lambda: float = setting(
+        0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1, search="0.7:1"
+    )
     reduction: Literal["mean", "sum"] = setting("mean", "How the loss is joined over a rollout.")
     entropy_scales: tuple[float, ...] = setting(
         (), "--entropy is multiplied by these, spread evenly over the run and joined by lines.", least=0

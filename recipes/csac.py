@@ -42,10 +42,12 @@ class Config(QLearningConfig):
     lr_schedule: Literal["constant", "linear"] = "linear"
     critic_hidden: tuple[int, ...] = setting((192, 192), "Widths of the critics.", least=1, most=65_536)
     atoms: int = setting(64, "Returns that a critic chooses among.", least=2, most=1_000)
-    tau: float = setting(0.02, "How fast the target critics follow.", above=0, most=1)
+    tau: float = setting(0.02, "How fast the target critics follow.", above=0, most=1, search="0.003:0.1:log")
     policy_delay: int = setting(2, "Updates of the critics for each of the actor.", least=1, most=32)
     temperature: float = setting(0.01, "First weight of the entropy bonus.", above=0)
-    target_entropy: float = setting(-0.5, "The entropy to keep, for each action in [-1, 1].", ignored=for_box)
+    target_entropy: float = setting(
+        -0.5, "The entropy to keep, for each action in [-1, 1].", ignored=for_box, search="-2:0"
+    )
     entropy_share: float = setting(0.7, "That for discrete actions, as a share of the most.", least=0, most=1)
     noise_steps: float = setting(1.0, "Steps that exploration noise lasts.", least=1, ignored=for_box)
     burn_in: int = setting(0, "Batches after the warm-up that train only the critics.", least=0)

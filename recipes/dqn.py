@@ -39,9 +39,13 @@ class Config(QLearningConfig):
     max_grad_norm: float = 10.0
     double: bool = setting(True, "The target network values the action that the trained one picks.")
     duelling: bool = setting(True, "Learn a state's value apart from its actions' advantages.")
-    target_every: int = setting(128, "Frames between updates of the target network.", least=1)
+    target_every: int = setting(
+        128, "Frames between updates of the target network.", least=1, search="32:2048:log"
+    )
     tau: float = setting(1.0, "How far the target network then moves; 1 copies.", above=0, most=1)
-    epsilon: float = setting(0.03, "The chance of a random action, in the end.", least=0, most=1)
+    epsilon: float = setting(
+        0.03, "The chance of a random action, in the end.", least=0, most=1, search="0.005:0.2:log"
+    )
     epsilon_frames: int = setting(
         share_of_frames(0.2), "Frames over which that chance falls from 1, unless --init-from.", least=1
     )

@@ -35,11 +35,15 @@ class Config(CollectorConfig, CriticSettings, RankSettings):
     critic_gain: float = 0.0
     lr: float = 5e-4
     lr_schedule: Literal["constant", "linear"] = "linear"
-    minibatch: int = setting(128, "Frames in one update.", least=1)
-    epochs: int = setting(10, "Passes over each batch.", least=1, most=100_000)
-    clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0, most=0.99)
+    minibatch: int = setting(128, "Frames in one update.", least=1, search=(64, 128, 256, 512))
+    epochs: int = setting(10, "Passes over each batch.", least=1, most=100_000, search="3:20")
+    clip: float = setting(
+        0.2, "How far the probability ratio may move from 1.", above=0, most=0.99, search="0.1:0.4"
+    )
     clip_schedule: Literal["constant", "linear"] = setting("constant", "linear falls to 0 at --frames.")
-    gae_lambda: float = setting(0.92, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
+    gae_lambda: float = setting(
+        0.92, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1, search="0.7:1"
+    )
     lag_correction: bool = setting(
         True,
         "Learn from a batch that older weights played as if the present ones had.",

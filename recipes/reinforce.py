@@ -40,7 +40,7 @@ class Config(CollectorConfig):
     )
     hidden: tuple[int, ...] = (10,)
     activation: tuple[Activation, ...] = ("relu",)
-    lr: float = 1e-2
+    lr: float = setting(1e-2, "Learning rate.", least=0, search="1e-3:0.1:log")
     optimizer_eps: float = 1e-8
     max_grad_norm: float = 0.0
     eval_every: int = 200_000

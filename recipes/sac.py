@@ -29,10 +29,14 @@ class Config(QLearningConfig):
     recipe = "sac"
 
     env: Env = "Pendulum-v1"
-    tau: float = setting(0.005, "How fast the target critics follow.", above=0, most=1)
+    tau: float = setting(
+        0.005, "How fast the target critics follow.", above=0, most=1, search="0.003:0.1:log"
+    )
     temperature: float = setting(0.01, "First weight of the entropy bonus.", above=0)
     learn_temperature: bool = setting(True, "Move the temperature until the entropy is as asked.")
-    target_entropy: float = setting(-1.0, "That entropy, for each action in [-1, 1].", ignored=for_box)
+    target_entropy: float = setting(
+        -1.0, "That entropy, for each action in [-1, 1].", ignored=for_box, search="-2:0"
+    )
     entropy_share: float = setting(
         0.3,
         "That entropy for discrete actions, as a share of the most there can be.",
@@ -105,7 +109,7 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
             update.backward(trains_actor * (terms["loss_actor"] + terms["loss_alpha"]), sparing=agent.front)
             optimizer.step()
             targets.step()
-            return terms
+            return terms.set("q_value", agent.unscale_value(-terms["loss_actor"].detach()).squeeze())
 
         update = Update(step, config, optimizers=[optimizer], ranks=run.ranks)
         replay = Replay(agent, config, run.env, run.ranks)

@@ -26,10 +26,14 @@ class Config(QLearningConfig):
 
     env: Env = "Pendulum-v1"
     lr: float = 1e-3
-    tau: float = setting(0.005, "How fast the target networks follow.", above=0, most=1)
+    tau: float = setting(
+        0.005, "How fast the target networks follow.", above=0, most=1, search="0.003:0.1:log"
+    )
     policy_delay: int = setting(2, "Updates of the critics for each of the actor.", least=1, most=32)
     burn_in: int = setting(0, "Batches after the warm-up that train only the critics.", least=0)
-    noise: float = setting(0.1, "Spread of the exploration noise, for an action in [-1, 1].", least=0)
+    noise: float = setting(
+        0.1, "Spread of the exploration noise, for an action in [-1, 1].", least=0, search="0.05:0.5"
+    )
     noise_steps: float = setting(1.0, "Steps that exploration noise lasts.", least=1)
     target_noise: float = setting(0.2, "Spread of the noise on a target's action, likewise.", least=0)
     target_noise_clip: float = setting(0.5, "The most that this noise may be.", least=0)

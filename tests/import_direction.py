@@ -13,7 +13,7 @@ LAYERS = [
     ["recipes"],
     ["run"],
     ["collect", "learn"],
-    ["envs", "models"],
+    ["diagnosis", "envs", "models"],
     ["graphs", "parallel", "store"],
     ["config", "spaces"],
     ["files", "memory_limit"],

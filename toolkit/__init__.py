@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from toolkit.errors import InputError
 
 if TYPE_CHECKING:
+    from toolkit.diagnosis import diagnose
     from toolkit.experiments.checking import check_env
     from toolkit.experiments.comparing import compare
     from toolkit.experiments.exporting import export
@@ -18,6 +19,7 @@ __all__ = [
     "InputError",
     "check_env",
     "compare",
+    "diagnose",
     "evaluate",
     "export",
     "import_checkpoint",
@@ -30,6 +32,7 @@ __all__ = [
 _LAZY = {
     "check_env": "toolkit.experiments.checking",
     "compare": "toolkit.experiments.comparing",
+    "diagnose": "toolkit.diagnosis",
     "evaluate": "toolkit.run",
     "export": "toolkit.experiments.exporting",
     "import_checkpoint": "toolkit.experiments.importing",

@@ -1,3 +1,4 @@
+import json
 import os
 
 import numpy as np
@@ -106,3 +107,24 @@ def test_a_file_holds_none_of_the_users_paths_and_telemetry_is_off(tmp_path, mon
     assert b"site-packages" not in content
     assert os.path.dirname(toolkit.__file__).encode() not in content
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
+def test_the_file_says_what_env_it_is_for(tmp_path, suffix):
+    (tmp_path / "world.py").write_text(
+        "import gymnasium\ndef make(key, push):\n    return gymnasium.make('CartPole-v1')"
+    )
+    settings = {"env": f"{tmp_path}/world.py:make", "env_kwargs": {"key": "hunter2", "push": 2.5}}
+    settings |= {"wrappers": ["ClipReward(max_reward=1)"], "frame_stack": 2, "frames": 32}
+    run = ppo.train(small_config(**settings, out=tmp_path / "run")).path
+    file = toolkit.export(run, tmp_path / f"policy{suffix}").path
+    if suffix == ".onnx":
+        facts = onnxruntime.InferenceSession(file).get_modelmeta().custom_metadata_map
+        assert facts["opset"] == "20"
+    else:
+        facts = dict.fromkeys(["env", "env_kwargs", "wrappers", "observation_space", "action_space"], "")
+        torch.export.load(file, extra_files=facts)
+    assert (facts["env"], json.loads(facts["env_kwargs"])) == ("world.py:make", {"push": 2.5})
+    assert json.loads(facts["wrappers"]) == ["ClipReward(max_reward=1)", "--frame-stack 2"]
+    seen, actions = (json.loads(facts[f"{side}_space"]) for side in ("observation", "action"))
+    assert (seen["shape"], seen["high"][0][1], actions["n"]) == ([2, 4], "inf", 2)

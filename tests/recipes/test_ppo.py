@@ -48,3 +48,4 @@ def test_a_gpu_run_resumes_on_a_cpu(tmp_path):
 def test_the_demo_solves_cartpole_on_the_compiled_path(tmp_path):
     assert ppo.train(ppo.Config(out=tmp_path)).evaluation["return_mean"] >= 475
     assert summary(tmp_path)["compiled"]
+    assert not toolkit.diagnose(tmp_path).findings

@@ -98,3 +98,15 @@ def test_best_by_picks_best_pt_also_across_a_resume(tmp_path, monkeypatch, capsy
         train(tmp_path, frames=budget, eval_every=32, best_by=best_by, resume=True)
     assert torch.load(tmp_path / "best.pt")["frames"] == frames
     assert ("has no stok. Did you mean stock?" in capsys.readouterr().err) == (best_by == "stok")
+
+
+def test_curves_are_drawn_as_the_run_goes_with_the_random_score(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("toolkit.run.writer._SECONDS_BETWEEN_DRAWINGS", 0)
+    monkeypatch.setattr("toolkit.run.writer._MOST_SHARE_FOR_DRAWING", float("inf"))
+    monkeypatch.setattr(
+        "toolkit.run.writer.draw_curves", lambda own, *more: drawn.append((len(own), more[-1]))
+    )
+    ppo.train(small_config(frames=96, eval_every=64, out=tmp_path))
+    random = summary(tmp_path)["random_play"]["return_mean"]
+    assert drawn == [(1, None), (2, random), (3, random)]

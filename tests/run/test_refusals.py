@@ -47,7 +47,6 @@ def test_a_date_in_a_config_resumes_and_cannot_change(start, cli, tmp_path):
     ("line", "message"),
     [
         ("resume run --envs 2", "--envs cannot change on resume"),
-        ("sweep ppo --out study --search --trials 2", "--search needs the settings"),
         ("sweep ppo --out study --trials 2", "--trials counts"),
     ],
 )

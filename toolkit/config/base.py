@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -31,6 +32,9 @@ class _Resolving(type):
         super().__init__(*arguments, **keywords)
         # Kept with the class, because a worker gets the class without its module.
         cls._script = script_of(sys.modules.get(cls.__module__))
+        cls._source = b""  # as it was imported, because the file may be edited while a sweep goes on
+        with suppress(OSError):
+            cls._source = Path(cls._script or "").read_bytes()
 
     @property
     def __signature__(cls) -> inspect.Signature:
@@ -133,6 +137,7 @@ class BaseConfig(RecordSettings, MachineSettings, TrainingSettings, EnvSettings,
     without: ClassVar[Mapping[str, str]] = {}
     """The shared flags that make no sense in this recipe, each with the reason that its user is given."""
     _script: ClassVar[str | None]
+    _source: ClassVar[bytes]
 
     @classmethod
     def from_file(cls, path: str | Path, **given: Any) -> Self:
@@ -151,6 +156,14 @@ def _stored(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return [_stored(item) for item in value]
     return to_stored(str(value) if isinstance(value, Path) else value)
+
+
+def tuned_preset(config: BaseConfig) -> str:
+    """The name of its preset, or `none` if that gives no more than an env and a budget."""
+    name, values = pick_preset(*_preset_sources(type(config)), config.preset, config.env)
+    declared, untuned = settings_of(type(config)), {"frames", *settings_of(RecordSettings), "env"}
+    tuned = [own for own in check_all(type(config), values) if declared[own].role == "learning"]
+    return name if set(tuned) - untuned else "none"
 
 
 def asked_ranks(config: BaseConfig) -> int | None:

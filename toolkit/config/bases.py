@@ -29,7 +29,7 @@ from toolkit.errors import InputError, notice
 class RunConfig(NavigationSettings, OptimizerSettings, NetworkSettings, BaseConfig):
     """Base of the `Config` of a recipe that trains the built-in `ActorCritic` with a `Learner`."""
 
-    entropy: float = setting(0.0, "Weight of the entropy bonus.", least=0)
+    entropy: float = setting(0.0, "Weight of the entropy bonus.", least=0, search="1e-4:0.05:log")
 
 
 @dataclass(frozen=True, kw_only=True)

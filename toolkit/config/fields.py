@@ -9,7 +9,7 @@ import os
 import re
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
@@ -37,6 +37,7 @@ def setting(
     code: bool = False,
     ignored: Ignored | None = None,
     before: Any = None,
+    search: str | Sequence[Any] | None = None,
 ) -> Any:
     """A config field, with all that the toolkit needs to know about it.
 
@@ -45,6 +46,7 @@ def setting(
     `before` is its value for runs that were stored before it existed, if that is not its default.
     `role` is for sweeps and comparisons: `learning` settings tell experiments apart, `handling` ones do only
     where seeds repeat, `incidental` ones never do, and `command` ones are not stored.
+    `search` is what a sweep's `--search` tries: a list, `"LOW:HIGH"` or `"LOW:HIGH:log"`.
     """
     metadata: dict[str, Any] = {
         "help": help,
@@ -53,7 +55,7 @@ def setting(
         "most": most,
         "changeable": changeable,
     }
-    facts = {"role": role != "learning" and role, "code": code, "ignored": ignored}
+    facts = {"role": role != "learning" and role, "code": code, "ignored": ignored, "search": search}
     metadata |= {name: fact for name, fact in facts.items() if fact}  # the others are inherited
     metadata |= {} if before is None else {"before": before}
     if isinstance(default, dict | list):
@@ -75,6 +77,7 @@ class Setting:
     code: bool = False
     ignored: Ignored | None = None
     before: Any = None
+    search: str | Sequence[Any] | None = None
     group: str = ""
     is_hidden: bool = False
 

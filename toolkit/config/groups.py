@@ -131,8 +131,8 @@ class TrainingSettings(Group):
     seed: int = setting(1, "Seeds the envs, the weights and the sampling.", least=0, role="incidental")
     envs: int = setting(8, "Envs for each learner.", least=1, most=1_000_000)
     steps: int = setting(128, "Steps of each env in one batch.", least=1)
-    gamma: float = setting(0.99, "Discount.", least=0, most=1)
-    lr: float = setting(3e-4, "Learning rate.", least=0)
+    gamma: float = setting(0.99, "Discount.", least=0, most=1, search=(0.9, 0.95, 0.98, 0.99, 0.995, 0.999))
+    lr: float = setting(3e-4, "Learning rate.", least=0, search="1e-4:5e-3:log")
     init_from: str | None = setting(None, "Start from this run's weights, where they fit.", changeable=True)
 
 

@@ -135,7 +135,12 @@ class NetworkSettings(LayerSettings):
         1.0, "Multiplies the log std parameter; less moves it slower.", above=0, ignored=_no_box
     )
     log_std: float = setting(
-        0.0, "First log standard deviation of Gaussian actions.", least=-20, most=20, ignored=_no_box
+        0.0,
+        "First log standard deviation of Gaussian actions.",
+        least=-20,
+        most=20,
+        ignored=_no_box,
+        search="-2:0.5",
     )
     scale_actions: bool = setting(True, "Centre and scale Gaussian actions by their bounds.", before=False)
     scale_near_bounds: bool = setting(
@@ -216,7 +221,9 @@ class ReplaySettings(Group):
     random_start: bool = setting(
         True, "Turn off to have the policy itself play the warm-up, as it does with --init-from."
     )
-    n_step: int = setting(1, "Steps of reward in a target, before a critic's estimate.", least=1, most=1_000)
+    n_step: int = setting(
+        1, "Steps of reward in a target, before a critic's estimate.", least=1, most=1_000, search="1:5"
+    )
     priority: float = setting(0.0, "Draw frames by their error to this power; 0 is uniform.", least=0, most=1)
     hindsight: float = setting(
         0.0, "For a goal env: the share of samples that aim at a goal which was reached.", least=0, most=1

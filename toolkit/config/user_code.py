@@ -63,9 +63,12 @@ def script_of(module: ModuleType | None) -> str | None:
     file = getattr(module, "__file__", None)
     if not file or not _is_file(file):
         return None
+    return None if is_our_file(file) else os.path.abspath(file)
+
+
+def is_our_file(file: str | Path) -> bool:
     folder = Path(file).resolve().parent
-    is_ours = folder == _recipes_folder() or folder.is_relative_to(Path(__file__).resolve().parent.parent)
-    return None if is_ours else os.path.abspath(file)
+    return folder == _recipes_folder() or folder.is_relative_to(Path(__file__).resolve().parent.parent)
 
 
 def defines_recipe(file: str) -> bool:

@@ -32,6 +32,10 @@ class Registered:
     is_batched = False
 
     @property
+    def creator(self) -> Any:
+        return _loaded(self.spec.entry_point or self.spec.vector_entry_point)
+
+    @property
     def extra(self) -> str | None:
         """The toolkit's extra that installs what this env needs."""
         return next((extra for extra in _EXTRAS if f"envs.{extra}" in str(self.spec.entry_point)), None)
@@ -93,6 +97,10 @@ class Called:
     spec = None
     extra = None
     is_stock = clips_rewards = has_twin_forms = False
+
+    @property
+    def creator(self) -> Any:
+        return self.function
 
     @property
     def is_batched(self) -> bool:

@@ -17,6 +17,7 @@ from tensordict import TensorDict
 
 from toolkit.config.fields import Setting
 from toolkit.errors import InputError, require_extra
+from toolkit.experiments.export_facts import facts_of
 from toolkit.experiments.outputs import output_draft, output_file
 from toolkit.experiments.tables import aligned
 from toolkit.graphs import unchecked_distributions
@@ -78,7 +79,7 @@ def export(
             importlib.import_module(name)
     code, trust_code = with_own_code(run, {"network": network, "encoder": encoder}, trust_code)
     stored = open_checkpoint(run, checkpoint)
-    policy = stored_model(stored, "cpu", code, trust_code).deployed().eval()
+    policy = stored_model(stored, run, "cpu", code, trust_code).deployed().eval()
     policy.normalizers = stored_normalizers(stored)
     kind = tuple[Literal["value", "probabilities"], ...]
     policy.also = tuple(dict.fromkeys(Setting("with", kind, ()).check(also)))
@@ -91,7 +92,9 @@ def export(
                 shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in inputs}
                 with mock.patch.object(TensorDict, "reshape", _reshape):
                     program = torch.export.export(policy, (_tensors(inputs),), dynamic_shapes=(shapes,))
-                runner = (_write_onnx if is_onnx else _write_program)(program, list(inputs), names, draft)
+                runner = (_write_onnx if is_onnx else _write_program)(
+                    program, list(inputs), names, draft, facts_of(stored, _OPSET if is_onnx else None)
+                )
             except OSError:
                 raise
             except Exception as error:
@@ -110,7 +113,9 @@ def _reshape(data: TensorDict, *shape: Any) -> TensorDict:
     return data.apply(lambda own: own.reshape(*sizes, *own.shape[data.ndim :]), batch_size=sizes)
 
 
-def _write_onnx(program: Any, inputs: list[str], outputs: list[str], path: Path) -> Runner:
+def _write_onnx(
+    program: Any, inputs: list[str], outputs: list[str], path: Path, facts: dict[str, str]
+) -> Runner:
     import onnxruntime
 
     converted = torch.onnx.export(
@@ -119,16 +124,19 @@ def _write_onnx(program: Any, inputs: list[str], outputs: list[str], path: Path)
     assert converted is not None
     for node in converted.model.graph:
         node.metadata_props.clear()  # stack traces, with the paths of this machine
+    converted.model.metadata_props.update(facts)
     converted.save(path, external_data=False)
     session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
     return lambda arrays: dict(zip(outputs, session.run(outputs, arrays), strict=True))
 
 
-def _write_program(program: Any, inputs: list[str], outputs: list[str], path: Path) -> Runner:
+def _write_program(
+    program: Any, inputs: list[str], outputs: list[str], path: Path, facts: dict[str, str]
+) -> Runner:
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)  # it has the paths of this machine
-    torch.export.save(program, path)
+    torch.export.save(program, path, extra_files=facts)
     module = torch.export.load(path).module()
     return lambda arrays: {name: out.numpy(force=True) for name, out in module(_tensors(arrays)).items()}
 

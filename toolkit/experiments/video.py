@@ -57,7 +57,7 @@ def record_video(
     stored = open_checkpoint(run, checkpoint)
     unset = dict.fromkeys(("env", "env_kwargs", "reset_kwargs", "wrappers", "network", "encoder"))
     changes, trust_code = with_own_code(run, unset | changes, trust_code)
-    model, source, settings = open_to_play(stored, changes | {"seed": seed}, "cpu", trust_code)
+    model, source, settings = open_to_play(stored, run, changes | {"seed": seed}, "cpu", trust_code)
     seeds = [derive_seed(settings["seed"], Stream.EVALUATION, index) for index in range(episodes)]
     generator = np.random.default_rng(derive_seed(settings["seed"], Stream.EVALUATION_ACTIONS))
     with (

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from toolkit.config.base import require_trust
+from toolkit.config.toml import is_placeholder
 from toolkit.errors import InputError
 from toolkit.models.actor_critic import ActorCritic
 from toolkit.models.agent import Agent
@@ -24,6 +25,12 @@ def rebuilt_agent(description: dict[str, Any], code: Mapping[str, Any], trust_co
     if kind == "tensordict" and not _OUR_OWN.fullmatch(description["network"]):
         require_trust(description, code, trust_code)
     return _KINDS[kind].from_description(description, **code)
+
+
+def has_users_code(description: Mapping[str, Any]) -> bool:
+    shape = description.get("architecture", {})
+    names = [str(own) for own in (description.get("network"), shape.get("network"), shape.get("encoder"))]
+    return any(is_placeholder(name) or (":" in name and not _OUR_OWN.fullmatch(name)) for name in names)
 
 
 def unread_keys(description: Mapping[str, Any]) -> tuple[str, ...]:

@@ -24,6 +24,7 @@ from toolkit.models import Agent
 from toolkit.parallel import Ranks, forkserver
 from toolkit.parallel.processes import Link
 from toolkit.run.metrics import Metrics
+from toolkit.run.signs import signs_of
 
 
 class _Report(NamedTuple):
@@ -88,6 +89,7 @@ class HogwildWorker:
                 statistics = [a + b for a, b in zip(statistics, sums, strict=True)] if statistics else sums
                 if counter is not self.model:
                     self.model.add_statistics(self.model.statistics(batch))
+                self.log(signs_of(batch, self.model.spaces))
                 yield batch
                 self.log(policy_lag=self._counts[:, 1].sum() - version)
                 self._counts[self._link.index] += (frames_in(batch), 1)

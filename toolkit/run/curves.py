@@ -29,7 +29,7 @@ def _own_panels(rows: Sequence[Row]) -> dict[str, dict[str, str]]:
     return {name: {f"episode_{name}": "training", f"eval_{name}": "evaluation"} for name in own}
 
 
-def draw_curves(rows: Sequence[Row], title: str, path: Path) -> None:
+def draw_curves(rows: Sequence[Row], title: str, path: Path, random_return: float | None = None) -> None:
     # Imported late because it takes a second. `Figure` needs no display and leaves pyplot's state alone.
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
@@ -52,11 +52,13 @@ def draw_curves(rows: Sequence[Row], title: str, path: Path) -> None:
             if len(points) > _MOST_POINTS:
                 points = np.array([part.mean(0) for part in np.array_split(points, _MOST_POINTS)])
             axes.plot(*points.T, "o-" if len(points) < 30 else "-", label=label, linewidth=1.2, markersize=4)
+        if "episode_return" in lines and random_return is not None:
+            axes.axhline(random_return, color="grey", linestyle="--", linewidth=1, label="random actions")
         if any(lines.values()):
             axes.legend(frameon=False)
         if "explained_variance" in lines:
             axes.set_ylim(-1, 1.05)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
-    with replacing(path) as file, one_notice_for_missing_letters():
+    with replacing(path) as file, one_notice_for_missing_letters(is_redrawn=True):
         figure.savefig(file, format="png", dpi=100)

@@ -49,7 +49,8 @@ def evaluate(
     changes |= {"reset_kwargs": reset_kwargs, "scenes": scenes, "targets": targets}
     changes |= {"wrappers": wrappers, "network": network, "encoder": encoder, "info_sum": info_sum}
     changes, trust_code = with_own_code(run, changes, trust_code)
-    model, source, settings = open_to_play(open_checkpoint(run, checkpoint), changes, device, trust_code)
+    stored = open_checkpoint(run, checkpoint)
+    model, source, settings = open_to_play(stored, run, changes, device, trust_code)
     recording = Recording(record, source.spaces) if record else None
     with process_kept(), torch_threads(settings["threads"] or 1):
         playing = (episodes, settings["seed"], sample, None, settings["env_timeout"])

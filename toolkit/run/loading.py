@@ -13,8 +13,10 @@ from toolkit.errors import InputError
 from toolkit.models import Agent, Policy, Team
 from toolkit.models.deployed import Normalizers
 from toolkit.models.kinds import rebuilt_agent, unread_keys
+from toolkit.models.probe import probe
 from toolkit.models.teams.team_policy import TeamPolicy
 from toolkit.run.hardware import pick_device
+from toolkit.run.same_policy import require_same_acts, stored_maker, warn_of_edits
 from toolkit.spaces import Spaces
 from toolkit.store.checkpoint import ENV_TRANSFORMS, Checkpoint
 from toolkit.store.folder import open_checkpoint
@@ -40,7 +42,7 @@ def load_policy(
     """
     given, trust_code = with_own_code(run, {"network": network, "encoder": encoder}, trust_code)
     stored = open_checkpoint(run, checkpoint)
-    model = stored_model(stored, device, given, trust_code)
+    model = stored_model(stored, run, device, given, trust_code)
     policy = TeamPolicy(model, seed) if isinstance(model, Team) else Policy(model, seed)
     policy._normalizers = stored_normalizers(stored)
     return policy
@@ -81,7 +83,7 @@ def evaluation_env(config: BaseConfig, training: EnvSource) -> EnvSource:
 
 
 def open_to_play(
-    checkpoint: Checkpoint, changes: Mapping[str, Any], device: str, trust_code: bool
+    checkpoint: Checkpoint, run: str | Path, changes: Mapping[str, Any], device: str, trust_code: bool
 ) -> tuple[Agent, EnvSource, dict[str, Any]]:
     """A checkpoint's model, its evaluation env and its settings, with the `changes` that are not None."""
     given = check_all(RunConfig, {name: value for name, value in changes.items() if value is not None})
@@ -92,7 +94,7 @@ def open_to_play(
     source = EnvSource.from_settings(settings, only_plays=True).for_evaluation(limit)
     require_fit(source, checkpoint)
     restore_transforms(source, checkpoint)
-    return stored_model(checkpoint, device, given, trust_code), source, settings
+    return stored_model(checkpoint, run, device, given, trust_code), source, settings
 
 
 def require_fit(source: EnvSource, checkpoint: Checkpoint) -> None:
@@ -123,8 +125,12 @@ def stored_normalizers(checkpoint: Checkpoint) -> Normalizers:
     return checkpoint["tracked"].get(ENV_TRANSFORMS, {}).get("normalizers", {})
 
 
-def stored_model(checkpoint: Checkpoint, device: str, given: Mapping[str, Any], trust_code: bool) -> Agent:
+def stored_model(
+    checkpoint: Checkpoint, run: str | Path, device: str, given: Mapping[str, Any], trust_code: bool
+) -> Agent:
     code = {name: given[name] for name in ("network", "encoder") if given.get(name) is not None}
+    if trust_code and "network" not in code and (maker := stored_maker(checkpoint, run)):
+        code["network"] = maker
     model = rebuilt_agent(checkpoint["model"], code, trust_code)
     try:
         model.load_state_dict(checkpoint["model_state_dict"])
@@ -132,4 +138,7 @@ def stored_model(checkpoint: Checkpoint, device: str, given: Mapping[str, Any], 
         raise InputError(
             f"The run's weights do not fit this network: {' '.join(str(error).split())[:200]}"
         ) from None
+    if checkpoint["probe"]:
+        require_same_acts(checkpoint, probe(model), run)
+    warn_of_edits(checkpoint, code)
     return model.to(pick_device(device)).eval()

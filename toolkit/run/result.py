@@ -20,7 +20,8 @@ _USUAL = ("episodes", "returns", "return_mean", "return_std", "length_mean")
 class Result:
     """How a run ended: `finished` at its budget, `solved` at its `stop_at`, or `stopped` early.
 
-    It may be given wherever a run folder may. A notebook shows it with its curves.
+    It may be given wherever a run folder may. A notebook shows it with its curves. `finding` is the first
+    thing that `diagnose` finds, if there is one.
     """
 
     path: Path
@@ -28,6 +29,7 @@ class Result:
     frames: int
     wall_s: float
     evaluation: dict[str, Any]
+    finding: str | None = None
 
     @functools.cached_property
     def policy(self) -> Policy:
@@ -39,7 +41,8 @@ class Result:
         own = [f"{k} {v:.4g}" for k, v in self.evaluation.items() if k not in _USUAL and "/" not in k]
         ending = f"{self.status.capitalize()} at {self.frames:,} frames in {self.wall_s:.0f} s"
         figures = [f"Figures: {', '.join(own)}"] if own else []
-        return "\n".join(map(printable, [ending, f"Score: {score}", *figures, f"Run: {self.path}"]))
+        found = [f"Finding: {self.finding}"] if self.finding else []
+        return "\n".join(map(printable, [ending, f"Score: {score}", *figures, *found, f"Run: {self.path}"]))
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from tensordict import TensorDict
 
 from toolkit.collect import Collected, Collector
 from toolkit.config.base import BaseConfig, without_effect
+from toolkit.diagnosis import main_finding
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice
 from toolkit.graphs import around_compiling
@@ -27,8 +29,10 @@ from toolkit.run.hardware import pick_device
 from toolkit.run.limits import require_room
 from toolkit.run.loading import evaluation_env
 from toolkit.run.loggers import require_logger
+from toolkit.run.origin import Origin
 from toolkit.run.result import Result
 from toolkit.run.signals import Signals
+from toolkit.run.signs import signs_of
 from toolkit.run.state import RunState
 from toolkit.run.stopping import Stopping
 from toolkit.run.targets import copy_to_targets
@@ -73,6 +77,7 @@ class Run:
         require_room(config, self.env.spaces, self.env.steps_as_one)
         self._evaluation_env = evaluation_env(config, self.env) if self.ranks.rank == 0 else self.env
         self._state = RunState(config)
+        self._origin = Origin(config, sys._getframe(1), self.env)
         self._signals = Signals()
         self._collecting = Collecting(self.env.is_exclusive, getattr(config, "worker_restarts", 0))
         self._ending = Ending(self._state, self._group, self._signals, self._collecting, self._make_writer)
@@ -142,6 +147,7 @@ class Run:
         It seeds torch alike on every rank, so make the other networks after it.
         """
         self._code["network"] = make_policy
+        self._origin.add_policy(make_policy)
         spaces, private = self.env.spaces, self.env.facts.privileged_keys
         return building.make_agent(self._config, spaces, make_policy, arguments, private).to(self.device)
 
@@ -156,6 +162,9 @@ class Run:
         self._normalizer_check = NormalizerCheck(parts)
         if self.env.transforms:
             parts[ENV_TRANSFORMS] = self.env.transforms
+        if self.ranks.rank == 0:
+            self._state.note_policy(model, self._folder.path)
+            self._state.begin(self._origin.start(self.frames))
         self._state.track(parts, self._fetch_page, functools.partial(check_wiring, parts, self.ranks))
         if self._config.init_from and not self._state.is_resumed:
             warm_start(model, self._config.init_from, self.env, report=self.ranks.rank == 0)
@@ -209,6 +218,7 @@ class Run:
                 notice("This run's envs cannot be put back as they were, so it goes on with new episodes.")
             expects_old_episodes = False
             batch = collected.batch
+            signs = signs_of(batch, self.env.spaces)  # now, because the recipe may change the batch
             if to_device:
                 batch = upload(batch, self.device, self._config.pin_memory)
             arrived = time.perf_counter()
@@ -221,7 +231,7 @@ class Run:
             yield batch
             self._normalizer_check.after_batch()
             learned = time.perf_counter() - arrived
-            self.log(collected.metrics, collect_s=arrived - began, learn_s=learned)
+            self.log(collected.metrics | signs, collect_s=arrived - began, learn_s=learned)
             self._after_batch()
 
     def __enter__(self) -> Self:
@@ -289,11 +299,13 @@ class Run:
             self._collecting,
         )
         try:
-            return Writer(*parts, is_over=self._ending.uses_batches and self._is_over())
+            writer = Writer(*parts, is_over=self._ending.uses_batches and self._is_over())
         except InputError:
             if not self._state.is_resumed:
                 self._folder.erase()
             raise
+        self._folder.keep_copies(self._origin.copies())
+        return writer
 
     def _after_batch(self) -> None:
         counters, before = self._state.counters, self.frames
@@ -329,9 +341,10 @@ class Run:
         result = None
         if writer := self._ending.writer_for_last_save():
             status = self._stopping.status(self._state) or "finished"
-            evaluation = writer.finish(status)
+            evaluation = writer.finish(status, self._stopping.time_budget(self._state))
             return_to_start_folder()  # the path may be relative
-            result = Result(self._folder.path, status, self.frames, self._state.wall_s(), evaluation)
+            ending = (status, self.frames, self._state.wall_s(), evaluation)
+            result = Result(self._folder.path, *ending, main_finding(self._folder.path))
         if result := self.ranks.gather(result)[0]:
             self.result = result
             result._remember(self._config, self._code)

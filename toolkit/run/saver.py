@@ -17,9 +17,10 @@ _SECONDS_BETWEEN_COPIES = 1.0
 class Saver:
     """It keeps a copy of the last good state, and saves that."""
 
-    def __init__(self, folder: RunFolder, state: RunState) -> None:
+    def __init__(self, folder: RunFolder, state: RunState, facts: dict[str, Any]) -> None:
+        """`facts` go in every summary."""
         self._folder, self._state = folder, state
-        self._machine = describe_machine(state.model.device)  # now, because a card that fails cannot be asked
+        self._facts = facts | describe_machine(state.model.device)  # now, as a failed card cannot be asked
         self.copy_state()
 
     def copy_state(self) -> None:
@@ -60,7 +61,8 @@ class Saver:
             summary[name] = self._last_good[name]
         parts = self._state.tracked.values()
         summary["compiled"] = any(getattr(part, "compiled", False) is True for part in parts)
-        self._folder.write_summary(summary | details | self._machine)
+        own = {"random_play": self._state.random_play, "starts": self._state.starts}
+        self._folder.write_summary(summary | details | own | self._facts)
 
     def _whole_or_without_memory(self) -> Checkpoint:
         try:

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,9 +18,13 @@ from toolkit.config.toml import is_same
 from toolkit.config.user_code import defines_recipe
 from toolkit.errors import InputError, notice
 from toolkit.models import Agent
+from toolkit.models.kinds import has_users_code
+from toolkit.models.probe import Probe, probe
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.run.evolving import Numbers, evolve, numbers_in
 from toolkit.run.metrics import Metrics
+from toolkit.run.origin import Start, versions
+from toolkit.run.same_policy import require_same_acts
 from toolkit.run.targets import copy_to_targets
 from toolkit.store.checkpoint import EVOLVED, Checkpoint
 from toolkit.store.pages import Paged, Pages
@@ -45,6 +50,7 @@ class RunState:
     def __init__(self, config: BaseConfig) -> None:
         self._config = config
         self._clock_zero = time.perf_counter()
+        self.earlier_seconds = 0.0  # before the last resume
         self.metrics = Metrics()
         self.positions: Positions = {}
         self.env_changes: dict[str, Any] = {}
@@ -53,6 +59,9 @@ class RunState:
         self._recipe_file = config._script if config._script and defines_recipe(config._script) else None
         self.counters = Counters()
         self.tracked: dict[str, Any] = {}
+        self.starts: list[Start] = []
+        self.probe: Probe = {}
+        self.random_play: dict[str, Any] | None = None
         self._stored: Checkpoint | None = None
         self._as_made: Numbers = {}  # of the tracked parts, before any were loaded
 
@@ -73,13 +82,30 @@ class RunState:
         self.counters = Counters(
             **{field.name: checkpoint[field.name] for field in dataclasses.fields(Counters)}
         )
-        self._clock_zero -= self.counters.wall_s
+        self.earlier_seconds = self.counters.wall_s
         self.positions, self.is_resumed = as_numpy(checkpoint["positions"]), True
         self._stored, self.env_changes = checkpoint, as_numpy(checkpoint["env_changes"])
         self.has_new_settings = not all(is_same(stored.get(k, v), v) for k, v in self.settings.items())
+        self.starts = list(checkpoint["starts"])
+        self.random_play = None if self.has_new_settings else checkpoint["random_play"]
+
+    def begin(self, start: Start) -> None:
+        """A resume with the same code, from the same repository and packages, adds nothing."""
+        last = self.starts[-1] if self.starts else {}
+        if last and (edited := [own for own in versions(last).items() if own not in versions(start).items()]):
+            roles = ", ".join(role for role, _ in edited)
+            notice(f"warning: this run goes on with other code than it had, for its {roles}.")
+        if any(start[key] != last.get(key, "") for key in ("code", "repository", "packages")):
+            self.starts.append(start)
+
+    def note_policy(self, model: Agent, folder: Path) -> None:
+        """Before `track`. A resumed run must act as it did."""
+        self.probe = probe(model) if has_users_code(model.describe()) else {}
+        if self._stored is not None:
+            require_same_acts(self._stored, self.probe, folder, resumes=True)
 
     def wall_s(self) -> float:
-        return time.perf_counter() - self._clock_zero
+        return self.earlier_seconds + time.perf_counter() - self._clock_zero
 
     def track(
         self,
@@ -151,6 +177,9 @@ class RunState:
             "optimizer_state_dict": states.pop("learner", {}),
             "tracked": states,
             "as_made": self._as_made,
+            "starts": self.starts,
+            "probe": self.probe,
+            "random_play": self.random_play,
             "positions": storable(self.positions, "positions"),
             "env_changes": storable(self.env_changes, "set_env"),
             "generator": torch.get_rng_state(),

@@ -14,6 +14,7 @@ class Stopping:
         self.has_fixed_start = False  # of the running return, which one episode then moves only a little
         self._began = time.monotonic()
         self._last_look: float | None = None
+        self._is_out_of_time = False
 
     def set_goal(self, stop_at: float | None, first_return: float | None, metrics: Metrics) -> None:
         """A recipe's own `stop_at` counts if the config names none."""
@@ -30,7 +31,13 @@ class Stopping:
         batch, self._last_look = now - (self._last_look or now), now
         if limit is not None and not self.is_asked and now + batch - self._began >= limit:
             notice(f"The time limit of {limit:g} s has come. The run can be resumed.")
-            self.is_asked = True
+            self.is_asked = self._is_out_of_time = True
+
+    def time_budget(self, state: RunState) -> float | None:
+        """If the time limit stopped it, the seconds that it has been allowed in all."""
+        if not (self._config.time_limit and self._is_out_of_time and self.status(state) == "stopped"):
+            return None
+        return state.earlier_seconds + self._config.time_limit
 
     def status(self, state: RunState) -> str | None:
         """None while the run goes on."""

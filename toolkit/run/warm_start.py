@@ -28,7 +28,9 @@ def warm_start(model: Agent, run: str, env: EnvSource, report: bool) -> None:
         notice(f"warning: {run} saved the state of transforms that this env lacks, so that is not loaded.")
     theirs = checkpoint["model_state_dict"]
     if isinstance(model, TensorDictAgent) and checkpoint["model"]["kind"] == "actor-critic":
-        _take_policy(cast(ActorCritic, stored_model(checkpoint, "cpu", {}, trust_code=False)), model, run)
+        _take_policy(
+            cast(ActorCritic, stored_model(checkpoint, run, "cpu", {}, trust_code=False)), model, run
+        )
         if report:
             notice(f"Loaded from {run}: its policy. The critics start afresh.")
         return

@@ -1,16 +1,19 @@
 """The duties of the one rank that writes a run: log, evaluate and save."""
 
+import math
+import time
 from contextlib import suppress
 from typing import Any
 
 from toolkit.config.base import BaseConfig
+from toolkit.config.fields import settings_of
 from toolkit.envs import EnvSource
 from toolkit.envs.source import env_name
 from toolkit.errors import CannotWrite, notice
 from toolkit.run.best import SHORTER_NAMES, Best
 from toolkit.run.collecting import Collecting
 from toolkit.run.curves import draw_curves
-from toolkit.run.evaluation import play_episodes
+from toolkit.run.evaluation import may_play_randomly, play_episodes, random_play
 from toolkit.run.loggers import Dashboard
 from toolkit.run.progress import Progress
 from toolkit.run.saver import Saver
@@ -19,6 +22,8 @@ from toolkit.run.state import RunState
 from toolkit.store.checkpoint import write_checkpoint
 from toolkit.store.folder import RunFolder
 from toolkit.store.rows import append_row, read_rows, rewind_rows
+
+_SECONDS_BETWEEN_DRAWINGS, _MOST_SHARE_FOR_DRAWING = 30.0, 0.01
 
 
 class Writer:
@@ -43,7 +48,12 @@ class Writer:
         self.has_ended = False
         if (best := folder.best_scores())[0] is not None:  # it may be newer than the checkpoint
             state.counters.best_return, state.counters.best_figure = best
-        self._best, self._saver = Best(config.best_by, state.counters), Saver(folder, state)
+        self._best, self._saver = (
+            Best(config.best_by, state.counters),
+            Saver(folder, state, _facts(config, env)),
+        )
+        self._owes_random_play = state.random_play is None and may_play_randomly(config, env)
+        self._next_drawing = time.monotonic() + _SECONDS_BETWEEN_DRAWINGS
         if not is_done:
             self._saver.write_summary("running")  # first, because it marks the folder as a run's
             folder.write_config(state.settings)
@@ -90,8 +100,10 @@ class Writer:
             self._saver.save()
         else:
             self._saver.copy_state_if_old()
+        if not is_last and time.monotonic() > self._next_drawing:
+            self._redraw()
 
-    def finish(self, status: str) -> dict[str, Any]:
+    def finish(self, status: str, time_budget: float | None) -> dict[str, Any]:
         """Save for the last time, and return the final evaluation."""
         self.progress.close()
         if self._ending and not self._state.has_new_settings:
@@ -102,7 +114,7 @@ class Writer:
             self._write_row()
         self._saver.save()
         self._folder.write_config(self._state.settings)
-        self._saver.write_summary(status, evaluation=evaluation)
+        self._saver.write_summary(status, evaluation=evaluation, time_budget=time_budget)
         self.has_ended = True
         self._dashboard.close()
         self._draw()
@@ -137,6 +149,8 @@ class Writer:
                     self._folder.paths,
                     config.env_timeout,
                 )
+                if self._owes_random_play:
+                    state.random_play, self._owes_random_play = random_play(config, self._env), False
             self._evaluation, counters.owed_since = (counters.frames, scores), None
             # Names with a slash break a figure down by task, and are left to the summary.
             names = [name for name in scores if name not in ("returns", "episodes") and "/" not in name]
@@ -157,6 +171,28 @@ class Writer:
         self._dashboard.write(row)
         self.progress.update(frames, row)
 
+    def _redraw(self) -> None:
+        began = time.monotonic()
+        with suppress(CannotWrite):  # a checkpoint will say so, if it lasts
+            self._draw()
+        spent = time.monotonic() - began
+        self._next_drawing = began + max(_SECONDS_BETWEEN_DRAWINGS, spent / _MOST_SHARE_FOR_DRAWING)
+
     def _draw(self) -> None:
         title = f"{self._config.recipe} on {env_name(self._config.env)}, seed {self._config.seed}"
-        draw_curves(read_rows(self._folder.metrics), title, self._folder.curves)
+        random = (self._state.random_play or {}).get("return_mean")
+        draw_curves(read_rows(self._folder.metrics), title, self._folder.curves, random)
+
+
+def _facts(config: BaseConfig, env: EnvSource) -> dict[str, Any]:
+    """What `compare` and `diagnose` need to know of the recipe and the env, neither of which they import."""
+    declared = {name: own for name, own in settings_of(type(config)).items() if not own.is_hidden}
+    usual = ("lr", "gamma", "entropy", "frames")
+    spaces, threshold = env.spaces, env.reward_threshold
+    return {
+        "roles": {name: own.role for name, own in declared.items() if own.role in ("handling", "incidental")},
+        "defaults": {name: declared[name].default for name in usual if name in declared},
+        "without": list(config.without),
+        "reward_threshold": None if threshold is None else float(threshold),
+        "most_entropy": None if spaces.continuous else sum(map(math.log, spaces.choices)),
+    }

@@ -39,6 +39,7 @@ class RunFolder:
         self._lock: int | None = None
         self._file_lock: int | None = None
         self._created: list[Path] = []
+        self._copies: list[Path] = []
         self.pages = Pages(lambda: self._home)
         self._pages_of: dict[str, list[str]] = {}
 
@@ -148,8 +149,12 @@ class RunFolder:
         for file in [*self.checkpoints(), *(self._home / name for name in _OUR_FILES)]:
             file.unlink(missing_ok=True)
         self.pages.keep_only(())
-        with suppress(OSError):
-            (self._home / "checkpoints").rmdir()
+        for copy in self._copies:
+            copy.unlink(missing_ok=True)
+        folders = [folder for depth in (0, 1) for folder in {own.parents[depth] for own in self._copies}]
+        for folder in [self._home / "checkpoints", *folders]:
+            with suppress(OSError):
+                folder.rmdir()
 
     def best_scores(self) -> tuple[float | None, float | None]:
         """best.pt's `best_return` and `best_figure`."""
@@ -225,6 +230,16 @@ class RunFolder:
                 return  # with any comments that the user has added
         with replacing(self.config) as file:
             file.write(text)
+
+    def keep_copies(self, sources: dict[str, bytes]) -> None:
+        """A place is named after its content, so one that exists is left as it is."""
+        for place, source in sources.items():
+            if not os.path.lexists(copy := self._home / place):
+                with naming_failures(copy):
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                with replacing(copy) as file:
+                    file.write(source)
+                self._copies.append(copy)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         with replacing(self.summary) as file:

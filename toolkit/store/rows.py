@@ -1,6 +1,7 @@
 """`metrics.jsonl`."""
 
 import json
+import math
 from pathlib import Path
 
 from toolkit.files import naming_failures, replacing
@@ -22,6 +23,16 @@ def rewind_rows(path: Path, frames: int) -> None:
 
 def read_rows(path: Path) -> list[Row]:
     return parse_rows(path.read_bytes()) if path.exists() else []
+
+
+def read_numbers(path: Path) -> list[Row]:
+    """The whole rows, with only their finite numbers, for a file that a user may have edited."""
+    rows = ({name: value for name, value in row.items() if is_number(value)} for row in read_rows(path))
+    return [row for row in rows if {"frames", "wall_s"} <= row.keys()]
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def parse_rows(lines: bytes) -> list[Row]:
