@@ -10,7 +10,7 @@ endif
 
 INSTALL := $(PYTHON) -m pip install --quiet --constraint .pins.txt --editable
 
-.PHONY: setup demo pages docs lint test test-all bench bench-defaults bench-systems bench-reliability bench-gpu bench-navigation bench-rooms bench-population scores
+.PHONY: setup demo pages docs lint test test-all bench bench-defaults bench-systems bench-reliability bench-gpu bench-navigation bench-rooms bench-population bench-search scores
 
 setup: $(READY)
 
@@ -68,6 +68,9 @@ bench-rooms: $(READY)
 
 bench-population: $(READY)
 	$(PYTHON) -m tests.bench.population
+
+bench-search: $(READY)
+	$(PYTHON) -m tests.bench.searching $(ARGS)
 
 scores: $(FULL)
 	$(PYTHON) -m tests.bench.scores $(ARGS)

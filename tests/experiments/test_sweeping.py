@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import signal
@@ -22,7 +23,12 @@ from tests.helpers import (
     wait_until,
 )
 from tests.tiny_envs import Counter, Faulty
+from toolkit.config import setting
+from toolkit.config.user_code import open_recipe
 from toolkit.experiments.sweeping import machines
+from toolkit.experiments.sweeping.points import Plan
+from toolkit.experiments.sweeping.ranges import search_space
+from toolkit.experiments.sweeping.search import Search
 from toolkit.recipes import a3c, ppo
 
 SETTINGS = SMALL | {"preset": "none", "collector": "inline", "device": "cpu"}
@@ -75,11 +81,79 @@ def test_failed_trials_do_not_stop_the_rest(tmp_path):
         ("--search lr=0:1:log", "LOW above 0"),
         ("--search gamma=0.5:2", "--gamma must be at most 1"),
         ("--search lr=0.1:1 --grid gamma=0.5", "not both"),
+        ("--search envs", "envs has no range of its own"),
+        ("--search gama", "Did you mean gamma?"),
+        ("--search lr --lr 0.1", "both fixed and varied"),
     ],
 )
 def test_bad_input_is_refused_before_any_run(cli, tmp_path, flags, message):
     status, _, errors = cli(f"sweep ppo --out s {flags}")
     assert (status, message in errors, list(tmp_path.iterdir())) == (2, True, []), errors
+
+
+def test_a_study_gives_each_recipe_what_it_has_and_takes_more_recipes_later(cli, tmp_path):
+    flags = "--grid env=CartPole-v1,Acrobot-v1 --seeds 1 --max-episode-steps 5 --frames 16 --out s"
+    flags += " --collector inline --preset none --envs 2 --steps 8 --eval-episodes 1 --device cpu"
+    assert cli(f"sweep dqn {flags}")[0] == 0
+    before = contents(tmp_path / "s")
+    status, output, errors = cli(f"sweep ppo dqn {flags} --grid epochs=1,2")
+    assert (status, output.count("finished"), "dqn runs without --epochs" in errors) == (0, 6, True), errors
+    assert contents(tmp_path / "s").items() > before.items()
+    assert "2 done already" in cli(f"sweep ppo {flags} --grid epochs=1")[2]
+    groups = toolkit.compare("s").groups
+    assert sorted(group["method"] for group in groups) == sorted(
+        ["dqn", "ppo, epochs=1", "ppo, epochs=2"] * 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("ppo sac", "different envs by default"),
+        ("ppo ppo", "a name of its own"),
+        ("ppo dqn --search", "one recipe"),
+    ],
+)
+def test_a_study_that_makes_no_sense_is_refused(cli, tmp_path, words, message):
+    status, _, errors = cli(f"sweep {words} --out s")
+    assert (status, message in errors, list(tmp_path.iterdir())) == (2, True, []), errors
+
+
+def test_a_time_limit_is_a_runs_whole_budget(tmp_path):
+    def swept(seconds):
+        [run] = toolkit.sweep(
+            "ppo", out=tmp_path, seeds=[1], **SETTINGS | {"frames": 10**9}, time_limit=seconds
+        ).runs
+        assert (run["status"], run["score"] > 0) == ("finished", True)
+        return summary(run["path"])
+
+    first = swept(0.01)
+    assert swept(0.01) == first
+    more = first["wall_s"] + 1
+    assert swept(more)["time_budget"] == pytest.approx(more)
+    assert not any("Unfinished" in warning for warning in toolkit.compare(tmp_path).warnings)
+
+
+@pytest.mark.parametrize("name", [*RECIPES, "mappo"])
+def test_every_recipe_has_ranges_that_it_accepts(name, tmp_path):
+    recipe = open_recipe(name)
+    space = search_space(True, recipe.Config(), {"gamma"})
+    assert ("lr" in space, "gamma" in space) == (True, False)
+    search = Search(space, Plan(recipe, None, {}, list(space)).trial, tmp_path, [1])
+    assert len({config.lr for config in search._examples}) == 2
+
+
+def test_own_ranges_are_for_what_has_an_effect():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Config(ppo.Config):
+        regret: float = setting(0.5, "", search="0:2")
+        doubt: float = setting(0.5, "", least=0, most=1)
+        clip: float = 0.3
+
+    discrete, box = (search_space(True, Config(env=env), ()) for env in ("CartPole-v1", "Pendulum-v1"))
+    assert (box.keys() - discrete.keys(), "doubt" in box) == ({"log_std"}, False)
+    named = search_space({"Regret": None, "doubt": None, "clip": None, "lr": [1]}, Config(), ())
+    assert named == {"regret": "0.0:2.0", "doubt": "0.0:1.0", "clip": "0.1:0.4", "lr": [1]}
 
 
 def test_trials_share_the_cores_and_the_cards(monkeypatch):

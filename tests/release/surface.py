@@ -22,10 +22,22 @@ PACKAGES = ["", ".config", ".run", ".envs", ".models", ".collect", ".learn", ".p
 RETURNED = [
     "toolkit.experiments.sweeping.plan.Sweep",
     "toolkit.experiments.comparing.comparison.Comparison",
+    "toolkit.diagnosis.report.Diagnosis",
     "toolkit.experiments.exporting.Exported",
 ]
 RECIPES = list(recipe_sources())
-COMMANDS = ["eval", "video", "export", "check", "import", "scenes", "copy", "compare", "sweep ppo"]
+COMMANDS = [
+    "eval",
+    "video",
+    "export",
+    "check",
+    "import",
+    "scenes",
+    "copy",
+    "compare",
+    "diagnose",
+    "sweep ppo",
+]
 
 
 def find(name):

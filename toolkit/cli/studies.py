@@ -1,4 +1,4 @@
-"""`toolkit sweep` and `toolkit compare`."""
+"""`toolkit sweep`, `toolkit compare` and `toolkit diagnose`."""
 
 import dataclasses
 import itertools
@@ -28,7 +28,12 @@ _SWEEP = [
         least=0,
     ),
     Setting("grid", tuple[str, ...], (), "NAME=A,B,C or NAME=[TOML list], for each setting to vary."),
-    Setting("search", tuple[str, ...], (), "For Optuna: NAME=LOW:HIGH, NAME=LOW:HIGH:log or NAME=A,B,C."),
+    Setting(
+        "search",
+        tuple[str, ...],
+        (),
+        "Tune the main settings, or these: NAME, NAME=LOW:HIGH[:log] or NAME=A,B,C.",
+    ),
     Setting("trials", int, 20, "How many settings a search tries.", least=1),
     Setting("jobs", int | None, None, "Runs at once. By default as many as the cores keep busy.", least=1),
     Setting(
@@ -40,32 +45,48 @@ _SWEEP = [
     Setting("every", int | None, None, "Frames that each member trains between replacements.", least=1),
     Setting("ray", bool, False, "Run the trials on Ray."),
 ]
+_JSON = Setting("json", bool, False, "Print one JSON object.")
 _COMPARE = [
     Setting("out", str | None, "comparison", "The folder for the figures and the report, or none."),
     Setting("metric", str, "episode_return", "The metric that the curves show."),
-    Setting("json", bool, False, "Print one JSON object."),
+    Setting(
+        "score", str, "last", "A run's last evaluation, the mean of the last5 or so, or its curve's area."
+    ),
+    Setting(
+        "normalize_by",
+        str | None,
+        None,
+        "A CSV of env, low and high. By default random play and the best run.",
+    ),
+    _JSON,
 ]
 
 
 def sweep_command(arguments: Sequence[str]) -> None:
-    from toolkit.config.flags import FILE
+    from toolkit.config.flags import FILE, given_flags
 
-    if not arguments or arguments[0].startswith("-"):
-        parse_command("sweep", "RECIPE", _SWEEP, arguments)
-    if not arguments[0].endswith(".py"):
-        require_recipe(arguments[0])
+    if not (names := _subjects(arguments)):
+        parse_command("sweep", "RECIPE...", _SWEEP, arguments)
+    for name in names:
+        if not name.endswith(".py"):
+            require_recipe(name)
     forkserver.start()
 
-    recipe = open_recipe(arguments[0])
+    recipes = [open_recipe(name) for name in names]
     taken = {"resume", *(setting.name for setting in _SWEEP)}  # a recipe's own of these names go in --config
-    own = [setting for name, setting in settings_of(recipe.Config).items() if name not in taken]
-    _, given = parse_command("sweep", "RECIPE", [*_SWEEP, FILE, *own], arguments)
+    own = {name: each for recipe in recipes[::-1] for name, each in settings_of(recipe.Config).items()}
+    flags = [*_SWEEP, FILE, *(setting for name, setting in own.items() if name not in taken)]
+    given = given_flags(flags, arguments[len(names) :], "toolkit sweep RECIPE...")
+    # The others stay text, because each recipe has its own limits and choices.
+    given |= {each.name: each.check(given[each.name]) for each in [*_SWEEP, FILE] if each.name in given}
     if "out" not in given:
         raise InputError("Name the sweep's folder with --out. Repeating the command then continues it.")
     if "trials" in given and "search" not in given:
         raise InputError("--trials counts the settings that --search tries. Add that, or use --seeds.")
     given |= {flag: _values_by_name(flag, given[flag]) for flag in ("grid", "search") if flag in given}
-    result = toolkit.sweep(recipe, **given)
+    if given.get("search") == {}:
+        given["search"] = True
+    result = toolkit.sweep(recipes, **given)
     print(result)
     notice(f"Next: toolkit compare {shlex.quote(str(result.path))}")
     if any(run["status"] == "failed" for run in result.runs):
@@ -73,7 +94,7 @@ def sweep_command(arguments: Sequence[str]) -> None:
 
 
 def compare_command(arguments: Sequence[str]) -> None:
-    folders = list(itertools.takewhile(lambda word: not word.startswith("-"), arguments))
+    folders = _subjects(arguments)
     given = {"out": "comparison"} | checked_flags(
         _COMPARE, arguments[len(folders) :], "toolkit compare DIR..."
     )
@@ -83,13 +104,26 @@ def compare_command(arguments: Sequence[str]) -> None:
     comparison = toolkit.compare(*folders, **given)
     print(json.dumps(dataclasses.asdict(comparison)) if as_json else comparison)
     if given["out"]:
-        notice(f"The figures, the CSV files and report.html are in {given['out']}.")
+        notice(f"The figures, the tables and report.html are in {given['out']}.")
+
+
+def diagnose_command(arguments: Sequence[str]) -> None:
+    run, given = parse_command("diagnose", "RUN", [_JSON], arguments)
+    diagnosis = toolkit.diagnose(run)
+    print(json.dumps(dataclasses.asdict(diagnosis)) if given.get("json") else diagnosis)
+
+
+def _subjects(arguments: Sequence[str]) -> list[str]:
+    return list(itertools.takewhile(lambda word: not word.startswith("-"), arguments))
 
 
 def _values_by_name(flag: str, entries: Sequence[str]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for entry in entries:
         name, _, text = map(str.strip, entry.partition("="))
+        if flag == "search" and re.fullmatch(r"[\w.-]+", entry) and name not in found:
+            found[name] = None
+            continue
         if not text or name in found:
             raise InputError(
                 f"--{flag} takes NAME=VALUES once for each name, such as lr=1e-3,3e-4, not {entry!r}."

@@ -1,176 +1,177 @@
 """Scoring groups of runs against each other."""
 
-import itertools
 import statistics
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from toolkit.errors import InputError, printable, suggest
-from toolkit.experiments.comparing.estimates import Estimate, chance_of_beating, curve, interquartile_mean
-from toolkit.experiments.comparing.figures import Line, draw_comparison
-from toolkit.experiments.comparing.report import report_page
-from toolkit.experiments.comparing.runs import StoredRun, find_runs, grouped, repeats_a_seed
-from toolkit.experiments.outputs import output_draft
-from toolkit.experiments.tables import aligned, as_csv
+from toolkit.errors import InputError, suggest
+from toolkit.experiments.comparing.estimates import chance_of_beating, interquartile_mean
+from toolkit.experiments.comparing.grouping import Group, grouped, repeats_a_seed
+from toolkit.experiments.comparing.results import Comparison
+from toolkit.experiments.comparing.runs import AXES, StoredRun, find_runs
+from toolkit.experiments.comparing.scales import Scale, scale_from_runs, scales_from_file
+from toolkit.experiments.comparing.scoring import Scoring
+from toolkit.experiments.comparing.study import Scored, Study, pairs_of
+from toolkit.experiments.comparing.writing import write_files
 from toolkit.files import user_path
-from toolkit.store.folder import RunFolder
 
-_ENOUGH_SEEDS = 5
-_AXES = ("frames", "wall_s")
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """What `compare` found, as plain data. `toolkit compare --json` prints these fields.
-
-    Attributes:
-        groups: For each group, its `label`, `env`, `runs`, `scores`, their `iqm` with `ci_low` and
-            `ci_high`, the median `frames` and `wall_s`, and in `figures` the mean of each of the env's own.
-        pairs: For each two groups on one env, the `probability` that a run of `first` beats a run of
-            `second`, with `ci_low` and `ci_high`.
-        warnings: What was skipped, and what the figures cannot support.
-    """
-
-    groups: list[dict[str, Any]]
-    pairs: list[dict[str, Any]]
-    warnings: list[str]
-
-    def __str__(self) -> str:
-        parts = [aligned(table) for table in _tables(self).values()]
-        return "\n\n".join(
-            [
-                *parts,
-                *(["\n".join(f"warning: {printable(w)}" for w in self.warnings)] if self.warnings else []),
-            ]
-        )
+_ENOUGH_SEEDS, _ALIKE = 5, 1.25
 
 
 def compare(
-    *folders: str | Path, out: str | Path | None = None, metric: str = "episode_return"
+    *folders: str | Path,
+    out: str | Path | None = None,
+    metric: str = "episode_return",
+    score: str = "last",
+    normalize_by: str | Path | None = None,
 ) -> Comparison:
-    """Group the runs under `folders` by the settings that differ, and score each group.
+    """Group the runs under `folders` by task and method, and score each group. No run is changed.
 
-    A run's score is its final evaluation. With `out`, curves of `metric`, CSV files and `report.html` are
-    written to that folder. No run is changed.
+    Args:
+        out: A folder for the figures, the tables and `report.html`.
+        metric: What the curves show.
+        score: A run's score is its `last` evaluation, the mean of the `last5` or any other count, or the
+            `area` under its curve of `metric`, as a mean height.
+        normalize_by: A CSV file with each `env`'s `low` and `high`. By default those are the scores of
+            random play and of the best run.
     """
     warnings: list[str] = []
-    groups = grouped(find_runs(folders, warnings))
-    described = [_describe(label, runs, warnings) for label, runs in groups.items()]
-    if few := [group for group in described if len(group["scores"]) < _ENOUGH_SEEDS]:
-        which = few[0]["label"] if len(few) == 1 else f"{len(few)} of the {len(described)} groups"
-        warnings.append(
-            f"There are too few seeds in {which}. With under {_ENOUGH_SEEDS} the intervals are too narrow, "
-            "and the order may be chance."
-        )
-    comparison = Comparison(described, _pairs(described), warnings)
+    runs = find_runs(folders, warnings)
+    known = {name for run in runs for row in run.rows for name in row}
+    if metric not in known and metric != "episode_return":
+        raise InputError(f"No run has the metric {metric!r}.{suggest(metric, known)} Check --metric.")
+    scoring = Scoring(score, metric, "wall_s" if all(run.time_budget for run in runs) else "frames")
+    groups, described = grouped(runs), []
+    scored: dict[str, dict[str, dict[StoredRun, float]]] = defaultdict(dict)
+    for group in groups:
+        counted = _counted(group, warnings)
+        scores = {run: own for run in counted if (own := scoring.of(run)) is not None}
+        described.append(_describe(group, counted, list(scores.values())))
+        if scores:
+            scored[group.method][group.task] = scores
+    by_task = defaultdict(list)
+    for entry in described:
+        by_task[entry["task"]].append(entry)
+    _warn_of_unlike_terms(by_task, groups, warnings)
+    _warn_of_too_few(described, [run for run in runs if scoring.lacks_evaluations(run)], warnings)
+    scales = _scales(groups, scored, scoring, normalize_by) if len(by_task) > 1 or normalize_by else {}
+    study = Study(scored, scales, warnings)
+    aggregate = study.aggregate()
+    comparison = Comparison(
+        described,
+        [pair for rivals in by_task.values() for pair in _pairs(rivals)],
+        warnings,
+        aggregate,
+        study.improvements([row["method"] for row in aggregate]),
+        [{"task": task, **scales[task]._asdict()} for task in study.tasks],
+        str(scoring),
+    )
     if out is not None:
-        _write(comparison, groups, user_path(out), metric)
+        write_files(comparison, groups, study, scoring, user_path(out), metric)
     return comparison
 
 
-def _describe(label: str, runs: list[StoredRun], warnings: list[str]) -> dict[str, Any]:
-    counted = [run for run in runs if run.is_finished] or runs
-    if unfinished := [str(run.path) for run in runs if not run.is_finished]:
-        treatment = "left out of its score" if counted is not runs else "scored by their last evaluation"
-        warnings.append(f"Unfinished runs of {label} are {treatment}: {', '.join(unfinished)}.")
-    if repeats_a_seed(runs):
-        warnings.append(f"{label} has several runs of one seed, which are not independent.")
-    scores = [run.score for run in counted if run.score is not None]
+def _counted(group: Group, warnings: list[str]) -> list[StoredRun]:
+    """A run that the time limit stopped has had its share, unless another seed was given far longer."""
+    longest = max(
+        (run.rows[-1]["wall_s"] for run in group.runs if run.is_finished or run.time_budget), default=0
+    )
+    whole = [
+        run
+        for run in group.runs
+        if run.is_finished
+        or (run.time_budget and _ALIKE * max(run.time_budget, run.rows[-1]["wall_s"]) >= longest)
+    ]
+    if unfinished := [str(run.path) for run in group.runs if run not in whole]:
+        treatment = "left out of its score" if whole else "scored as far as they got"
+        warnings.append(f"Unfinished runs of {group.label} are {treatment}: {', '.join(unfinished)}.")
+    if repeats_a_seed(group.runs):
+        warnings.append(f"{group.label} has several runs of one seed, which are not independent.")
+    return whole or group.runs
+
+
+def _describe(group: Group, counted: list[StoredRun], scores: list[float]) -> dict[str, Any]:
     names = dict.fromkeys(name for run in counted for name in run.figures)
     iqm, low, high = interquartile_mean(scores) if scores else (None, None, None)
     return {
-        "label": label,
-        "env": str(runs[0].settings["env"]),
-        "runs": [str(run.path) for run in runs],
+        "label": group.label,
+        "env": counted[0].env,
+        "task": group.task,
+        "method": group.method,
+        "preset": counted[0].preset,
+        "runs": [str(run.path) for run in group.runs],
         "scores": scores,
         "iqm": iqm,
         "ci_low": low,
         "ci_high": high,
-        **{axis: statistics.median(run.rows[-1][axis] for run in counted) for axis in _AXES},
+        **{axis: statistics.median(run.rows[-1][axis] for run in counted) for axis in AXES},
         "figures": {
             n: statistics.fmean(run.figures[n] for run in counted if n in run.figures) for n in names
         },
     }
 
 
-def _pairs(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    ranked = sorted((group for group in groups if group["scores"]), key=lambda group: -group["iqm"])
+def _pairs(rivals: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    ranked = sorted((group for group in rivals if group["scores"]), key=lambda group: -group["iqm"])
     pairs = []
-    for first, second in itertools.combinations(ranked, 2):
-        if first["env"] == second["env"]:
-            chance, low, high = chance_of_beating(first["scores"], second["scores"])
-            names = {"first": first["label"], "second": second["label"]}
-            pairs.append(names | {"probability": chance, "ci_low": low, "ci_high": high})
+    for first, second in pairs_of(ranked):
+        chance, low, high = chance_of_beating(first["scores"], second["scores"])
+        names = {"first": first["label"], "second": second["label"]}
+        pairs.append(names | {"probability": chance, "ci_low": low, "ci_high": high})
     return pairs
 
 
-def _tables(comparison: Comparison) -> dict[str, list[list[str]]]:
-    def interval(entry: dict[str, Any], form: str) -> str:
-        return "" if entry["ci_low"] is None else f"{entry['ci_low']:{form}} to {entry['ci_high']:{form}}"
-
-    scores = [["Group", "Runs", "IQM", "95% interval", "Frames", "Seconds"]]
-    for group in comparison.groups:
-        scored, total = len(group["scores"]), len(group["runs"])
-        iqm = "" if group["iqm"] is None else f"{group['iqm']:.5g}"
-        runs = str(total) if scored == total else f"{scored} of {total}"
-        spent = [f"{group[axis]:,.0f}" for axis in _AXES]
-        scores.append([group["label"], runs, iqm, interval(group, ".5g"), *spent])
-    # Every pair would be hundreds of lines for a large grid. Pairs are in order of rank.
-    pairs = comparison.pairs
-    if len(pairs) > 10:
-        beaten = {pair["second"] for pair in pairs}
-        pairs = [pair for pair in pairs if pair["first"] not in beaten]
-    chances = [[p["first"], p["second"], f"{p['probability']:.2f}", interval(p, ".2f")] for p in pairs]
-    header = ["A run of", "beats one of", "Probability", "95% interval"]
-    names = list(dict.fromkeys(name for group in comparison.groups for name in group["figures"]))
-    own = [
-        [group["label"], *(f"{group['figures'][n]:.5g}" if n in group["figures"] else "" for n in names)]
-        for group in comparison.groups
-    ]
-    figures = {"The env's own figures": [["Group", *names], *own]} if names else {}
-    return {"Final scores": scores} | figures | ({"Which is better": [header, *chances]} if chances else {})
-
-
-def _write(comparison: Comparison, groups: dict[str, list[StoredRun]], out: Path, metric: str) -> None:
-    everyone = [(label, run) for label, runs in groups.items() for run in runs]
-    known = {name for _, run in everyone for row in run.rows for name in row}
-    if metric not in known and metric != "episode_return":
-        raise InputError(f"No run has the metric {metric!r}.{suggest(metric, known)} Check --metric.")
-    if RunFolder(out).holds_run() or RunFolder(out).metrics.exists():
-        raise InputError(f"{out} holds a run, whose files would be replaced. Choose another --out.")
-    lines = [
-        Line(label, str(runs[0].settings["env"]), axis, curve([run.rows for run in runs], axis, metric))
-        for label, runs in groups.items()
-        for axis in _AXES
-    ]
-    columns = ["label", "env", "iqm", "ci_low", "ci_high", *_AXES]
-    runs_table = [["group", "run", "seed", "status", "score", *_AXES]] + [
-        [label, str(run.path), run.settings["seed"], run.status, run.score, *(run.rows[-1][a] for a in _AXES)]
-        for label, run in everyone
-    ]
-    tables: dict[str, list[Any]] = {
-        "figures": [["group", "run", "figure", "value"]]
-        + [[label, str(run.path), *pair] for label, run in everyone for pair in run.figures.items()],
-        "scores": [
-            [*columns, "runs"],
-            *([*map(g.get, columns), len(g["scores"])] for g in comparison.groups),
-        ],
-        "runs": runs_table,
-        "curves": [["group", "axis", "x", *Estimate._fields, "runs"]]
-        + [[line.label, line.axis, p.x, *p.estimate, p.runs] for line in lines for p in line.points],
+def _scales(
+    groups: Sequence[Group], scored: Scored, scoring: Scoring, file: str | Path | None
+) -> dict[str, Scale]:
+    by_task: dict[str, dict[StoredRun, float]] = {}
+    for group in groups:
+        if scores := scored.get(group.method, {}).get(group.task):
+            by_task.setdefault(group.task, {}).update(scores)
+    if file:
+        return scales_from_file(file, {task: next(iter(runs)).env for task, runs in by_task.items()})
+    return {
+        task: scale_from_runs(list(own), list(own.values()), scoring.is_a_return)
+        for task, own in by_task.items()
     }
-    files = {f"{name}.csv": as_csv(table).encode(errors="backslashreplace") for name, table in tables.items()}
-    pictures = draw_comparison(lines, metric)
-    files |= {f"curves.{kind}": pictures[kind] for kind in ("png", "pdf")}
-    listed = [
-        ["" if cell is None else f"{cell:.7g}" if isinstance(cell, float) else str(cell) for cell in row]
-        for row in runs_table
-    ]
-    listed[0] = ["Group", "Run", "Seed", "Status", "Score", "Frames", "Seconds"]
-    files["report.html"] = report_page(
-        _tables(comparison), pictures["svg"], listed, comparison.warnings
-    ).encode(errors="backslashreplace")
-    for name, content in files.items():
-        with output_draft(out / name) as draft:
-            draft.write_bytes(content)
+
+
+def _warn_of_unlike_terms(
+    by_task: Mapping[str, list[dict[str, Any]]], groups: Sequence[Group], warnings: list[str]
+) -> None:
+    timed = {group.task for group in groups if any(run.time_budget for run in group.runs)}
+    budgets = defaultdict(set)
+    for group in groups:
+        budgets[group.task].add(group.runs[0].settings["frames"])
+    for task, rivals in by_task.items():
+        tuned = [
+            f"{own['method']} ({own['preset']})" for own in rivals if own["preset"] not in (None, "none")
+        ]
+        plain = [own["method"] for own in rivals if own["preset"] == "none"]
+        if tuned and plain:
+            warnings.append(f"On {task}, {_some(tuned)} had a preset, and {_some(plain)} had none.")
+        is_labelled = any("frames=" in own["label"] for own in rivals)
+        if max(budgets[task]) > _ALIKE * min(budgets[task]) and task not in timed and not is_labelled:
+            warnings.append(
+                f"On {task}, budgets range from {min(budgets[task]):,} to {max(budgets[task]):,} frames."
+            )
+
+
+def _warn_of_too_few(groups: list[dict[str, Any]], short: list[StoredRun], warnings: list[str]) -> None:
+    if short:
+        warnings.append(
+            f"--score names more evaluations than there are in {_some([str(run.path) for run in short])}, "
+            "so all of them count. Lower --eval-every in training."
+        )
+    if few := [group for group in groups if len(group["scores"]) < _ENOUGH_SEEDS]:
+        which = few[0]["label"] if len(few) == 1 else f"{len(few)} of the {len(groups)} groups"
+        warnings.append(
+            f"There are too few seeds in {which}. With under {_ENOUGH_SEEDS} the intervals are too narrow, "
+            "and the order may be chance."
+        )
+
+
+def _some(names: Sequence[str]) -> str:
+    return "; ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

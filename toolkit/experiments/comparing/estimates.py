@@ -1,7 +1,7 @@
 """Statistics over runs, after Agarwal et al., "Deep RL at the Edge of the Statistical Precipice" (2021)."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torchrl.collectors import bootstrap_estimate
 
 from toolkit.store.rows import Row
 
-_RESAMPLES, _MOST_POINTS = 2_000, 60
+RESAMPLES, MOST_POINTS = 2_000, 60
 
 
 class Estimate(NamedTuple):
@@ -30,7 +30,7 @@ def interquartile_mean(values: Sequence[float]) -> Estimate:
     if len(values) == 1:
         return Estimate(float(values[0]), None, None)
     generator = torch.Generator().manual_seed(0)
-    found = bootstrap_estimate(torch.tensor(sorted(values)), num_resamples=_RESAMPLES, generator=generator)
+    found = bootstrap_estimate(torch.tensor(sorted(values)), num_resamples=RESAMPLES, generator=generator)
     return Estimate(*(float(f"{found[key].item():.7g}") for key in ("estimate", "ci_low", "ci_high")))
 
 
@@ -39,22 +39,26 @@ def chance_of_beating(first: Sequence[float], second: Sequence[float]) -> Estima
 
     TorchRL's `paired_comparison` needs equal groups that pair up, and training runs do not.
     """
+    chance, drawn = chances_of_beating(first, second, np.random.default_rng(0))
+    if min(len(first), len(second)) == 1:
+        return Estimate(chance, None, None)
+    return Estimate(chance, *map(float, np.quantile(drawn, [0.025, 0.975]).round(6)))
+
+
+def chances_of_beating(first: Any, second: Any, generator: np.random.Generator) -> tuple[float, np.ndarray]:
+    """The chance, and what it is in each resample of both."""
     wins = (1 + np.sign(np.subtract.outer(sorted(first), sorted(second)))) / 2
-    if min(wins.shape) == 1:
-        return Estimate(float(wins.mean()), None, None)
-    generator = np.random.default_rng(0)
-    rows, columns = (generator.multinomial(n, np.full(n, 1 / n), _RESAMPLES) / n for n in wins.shape)
-    low, high = np.quantile(((rows @ wins) * columns).sum(1), [0.025, 0.975]).round(6)
-    return Estimate(float(wins.mean()), float(low), float(high))
+    rows, columns = (generator.multinomial(n, np.full(n, 1 / n), RESAMPLES) / n for n in wins.shape)
+    return float(wins.mean()), ((rows @ wins) * columns).sum(1)
 
 
 def curve(runs: Sequence[Sequence[Row]], x: str, y: str) -> list[Point]:
     """At each point, the interquartile mean of the runs that got that far. No run is extended."""
-    series = [_smoothed(pairs) for rows in runs if (pairs := [(r[x], r[y]) for r in rows if y in r])]
+    series = [own for rows in runs if (own := series_of(rows, x, y))]
     if not series:
         return []
     first, ends = max(xs[0] for xs, _ in series), [xs[-1] for xs, _ in series]
-    count = min(_MOST_POINTS, max(len(xs) for xs, _ in series))
+    count = min(MOST_POINTS, max(len(xs) for xs, _ in series))
     grid = np.unique([*np.linspace(min(first, *ends), max(ends), count), min(ends)])
     points = []
     for place in grid.tolist():
@@ -64,7 +68,9 @@ def curve(runs: Sequence[Sequence[Row]], x: str, y: str) -> list[Point]:
     return points
 
 
-def _smoothed(points: list[tuple[float, float]]) -> tuple[np.ndarray, np.ndarray]:
+def series_of(rows: Sequence[Row], x: str, y: str) -> tuple[np.ndarray, np.ndarray] | None:
     """Means of neighbouring rows, each placed at the last of them."""
-    parts = np.array_split(np.array(points), min(len(points), _MOST_POINTS))
+    if not (points := [(row[x], row[y]) for row in rows if y in row]):
+        return None
+    parts = np.array_split(np.array(points), min(len(points), MOST_POINTS))
     return np.array([part[-1, 0] for part in parts]), np.array([part[:, 1].mean() for part in parts])

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 
 Table = Sequence[Sequence[str]]
-_TEXT_COLUMNS = ("Group", "Run", "Status", "A run of", "beats one of")
+_TEXT_COLUMNS = ("Group", "Run", "Status", "Method", "A run of", "Across tasks, a run of", "beats one of")
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -26,27 +26,44 @@ th { border-bottom: 1px solid; } th, td { padding: .25rem .7rem; text-align: rig
 </style>
 <h1>Comparison of runs</h1>"""
 _METHOD = (
-    "A run's score is the mean return of its final evaluation. The IQM is the mean of the middle half of a "
-    "group's scores. Intervals are percentile bootstraps over runs. Frames and seconds are medians."
+    "The IQM is the mean of the middle half of the scores. Intervals are 95% percentile bootstraps over the "
+    "runs of each task. Frames and seconds are medians."
 )
-_CAPTION = (
-    "Lines are the IQM over runs, and bands its 95% interval. A line is dotted once some runs have ended."
-)
+_FIGURES = {
+    "aggregate": ("Scores across tasks", "Bars are 95% intervals. A smaller gap is better."),
+    "profiles": ("Profiles and improvement", "A profile that lies above another is better at every level."),
+    "aggregate-curves": (
+        "Learning across tasks",
+        "Once a line is dotted, runs that have ended keep their value.",
+    ),
+    "curves": (
+        "Learning on each task",
+        "Lines are the IQM over runs, in its 95% interval, and dotted once some runs have ended.",
+    ),
+}
 
 
-def report_page(tables: Mapping[str, Table], svg: bytes, runs: Table, warnings: Sequence[str]) -> str:
-    picture = base64.b64encode(svg).decode()
+def report_page(
+    tables: Mapping[str, Table],
+    method: Sequence[str],
+    svgs: Mapping[str, bytes],
+    runs: Table,
+    warnings: Sequence[str],
+) -> str:
     parts = [
         _HEAD,
         *(f'<p class="warning">{escape(warning)}</p>' for warning in warnings),
         *(_section(title, table) for title, table in tables.items()),
-        f'<p class="note">{_METHOD}</p>',
-        "<h2>Learning curves</h2>",
-        f'<img alt="Curves against frames and wall time" src="data:image/svg+xml;base64,{picture}">',
-        f'<p class="note">{_CAPTION}</p>',
+        f'<p class="note">{escape(" ".join([*method, _METHOD]))}</p>',
+        *(_figure(*words, svgs[name]) for name, words in _FIGURES.items() if name in svgs),
         _section("Runs", runs),
     ]
     return "\n".join([*parts, "</html>\n"])
+
+
+def _figure(title: str, caption: str, svg: bytes) -> str:
+    picture = f'<img alt="{title}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
+    return f'<h2>{title}</h2>\n{picture}\n<p class="note">{caption}</p>'
 
 
 def _section(title: str, table: Table) -> str:

@@ -1,9 +1,7 @@
-"""Finding runs, and grouping them by the settings that differ. No checkpoint is opened."""
+"""Finding runs, and reading what a comparison needs of them. No checkpoint is opened."""
 
 import json
-import math
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,10 +18,11 @@ from toolkit.config.user_code import open_recipe
 from toolkit.errors import InputError
 from toolkit.files import user_path
 from toolkit.store.folder import RunFolder
-from toolkit.store.rows import Row, read_rows
+from toolkit.store.rows import Row, is_number, read_numbers
 
 _ROLES = {name: setting.role for name, setting in settings_of(CollectorConfig).items()}
-INCIDENTAL = {name for name, role in _ROLES.items() if role == "incidental"}
+_INCIDENTAL = {name for name, role in _ROLES.items() if role == "incidental"}
+AXES = ("frames", "wall_s")
 _HANDLING = {name for name, role in _ROLES.items() if role == "handling"}
 
 
@@ -32,19 +31,40 @@ def handling_of(settings: dict[str, Any]) -> set[str]:
     return _HANDLING | {"workers"} if "collector" in settings else _HANDLING
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StoredRun:
+    """`preset` and `code` are None for a run that did not record them."""
+
     path: Path
     recipe: str
     settings: dict[str, Any]
+    incidental: set[str]
+    handling: set[str]
     status: str
     rows: list[Row]
-    score: float | None  # the last evaluation's mean return
-    figures: dict[str, float]  # its other means
+    evaluations: list[float]  # the mean return of each
+    figures: dict[str, float]  # the last one's other means
+    random_return: float | None
+    time_budget: float | None  # if that is what stopped it
+    preset: str | None
+    code: dict[str, str] | None  # the version of each role
 
     @property
     def is_finished(self) -> bool:
         return self.status in ("finished", "solved")
+
+    @property
+    def env(self) -> str:
+        return str(self.settings["eval_env"] or self.settings["env"])
+
+    @property
+    def task(self) -> dict[str, Any]:
+        """What else decides the episodes that it was scored on."""
+        own = self.settings
+        return {name: own[name] for name in ("reset_kwargs", "scenes", "targets")} | {
+            "env_kwargs": own["env_kwargs"] | own["eval_env_kwargs"],
+            "max_episode_steps": own["eval_max_episode_steps"] or own["max_episode_steps"],
+        }
 
 
 def find_runs(paths: Sequence[str | Path], warnings: list[str]) -> list[StoredRun]:
@@ -64,61 +84,6 @@ def find_runs(paths: Sequence[str | Path], warnings: list[str]) -> list[StoredRu
     if not runs:
         raise InputError(" ".join([*warnings, "There is no run to compare. Name a folder that holds some."]))
     return runs
-
-
-def grouped(runs: Sequence[StoredRun]) -> dict[str, list[StoredRun]]:
-    """By label: the recipe and the env if they differ, then the settings that differ within those."""
-    families = defaultdict(list)
-    for run in runs:
-        families[run.recipe, str(run.settings["env"])].append(run)
-    several_recipes, several_envs = (len(set(names)) > 1 for names in zip(*families, strict=True))
-    groups = {}
-    for (recipe, env), family in families.items():
-        parts = _split(family, INCIDENTAL | handling_of(family[0].settings))
-        if any(repeats_a_seed(part) for part in parts.values()):
-            parts = _split(family, INCIDENTAL)
-        for words, part in parts.items():
-            label = ", ".join([*[env] * several_envs, *[recipe] * several_recipes, *words])
-            groups[label or recipe] = part
-    return groups
-
-
-def repeats_a_seed(runs: Sequence[StoredRun]) -> bool:
-    return len({run.settings["seed"] for run in runs}) < len(runs)
-
-
-def _split(runs: list[StoredRun], ignored: set[str]) -> dict[tuple[str, ...], list[StoredRun]]:
-    tables = [_flat(run.settings) for run in runs]
-    names = dict.fromkeys(name for table in tables for name in table if name not in ignored)
-    differing = [name for name in names if any(table.get(name) != tables[0].get(name) for table in tables)]
-    parts = defaultdict(list)
-    pairs = sorted(
-        zip(tables, runs, strict=True), key=lambda pair: [_order(pair[0].get(n)) for n in differing]
-    )
-    for table, run in pairs:
-        parts[tuple(f"{name}={shown(table.get(name))}" for name in differing)].append(run)
-    return parts
-
-
-def shown(value: Any) -> str:
-    return (
-        value
-        if isinstance(value, str)
-        else json.dumps(
-            simplified(value) if isinstance(value, dict) else value, separators=(",", ":"), default=str
-        )
-    )
-
-
-def _order(value: Any) -> tuple[float, str]:
-    return (value, "") if isinstance(value, int | float) else (math.inf, shown(value))
-
-
-def _flat(settings: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        flat |= {f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value}
-    return flat
 
 
 def _run_folders(path: Path, warnings: list[str]) -> Iterator[RunFolder]:
@@ -149,35 +114,61 @@ def _read(folder: RunFolder) -> StoredRun:
     stored = read_toml(folder.config)
     if not {"env", "seed"} <= stored.keys() or not isinstance(stored["seed"], int):
         raise InputError("its config.toml is not a run's.")
-    rows = [
-        {name: value for name, value in row.items() if _is_number(value)} for row in read_rows(folder.metrics)
-    ]
-    rows = [row for row in rows if {"frames", "wall_s"} <= row.keys()]
-    if not rows:
+    if not (rows := read_numbers(folder.metrics)):
         raise InputError("it has no metric rows.")
     try:
         summary = json.loads(folder.summary.read_bytes())
-        recipe, status, evaluation = str(summary["recipe"]), str(summary["status"]), summary["evaluation"]
-        scores = [evaluation["return_mean"]] if evaluation else [row.get("eval_return") for row in rows]
-    except (OSError, ValueError, KeyError, TypeError):
+        recipe, status, final = str(summary["recipe"]), str(summary["status"]), summary["evaluation"]
+        evaluations = [row["eval_return"] for row in rows if "eval_return" in row]
+        if final and is_number(final["return_mean"]):
+            evaluations[-1:] = [final["return_mean"]]
+        declared = _declared(recipe)
+        roles = {name: own.role for name, own in settings_of(declared).items()} | summary.get("roles", {})
+        random, starts = summary.get("random_play"), summary.get("starts", [])
+        random_return, time_budget = random and float(random["return_mean"]), summary.get("time_budget")
+        preset = str(starts[0]["preset"]) if starts and not starts[0]["frames"] else None
+        code = _code(starts) if starts else None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         raise InputError("its summary.json is missing or damaged.") from None
-    score = next(filter(_is_number, reversed(scores)), None)
     last = next((row for row in reversed(rows) if "eval_return" in row), {})
     figures = {name.removeprefix("eval_"): value for name, value in last.items() if name.startswith("eval_")}
-    figures = {
-        name: value for name, value in figures.items() if name not in ("return", "return_std", "length")
-    }
-    settings = _with_defaults(recipe, stored) | dict.fromkeys(
-        _evolved(folder.path, stored["seed"]), "evolved"
+    evolved = dict.fromkeys(_evolved(folder.path, stored["seed"]), "evolved")
+    return StoredRun(
+        path=folder.path,
+        recipe=recipe,
+        settings=_with_defaults(declared, stored) | evolved,
+        incidental=_INCIDENTAL | {name for name, role in roles.items() if role == "incidental"},
+        handling={name for name, role in roles.items() if role == "handling"},
+        status=status,
+        rows=rows,
+        evaluations=evaluations,
+        figures={
+            name: own for name, own in figures.items() if name not in ("return", "return_std", "length")
+        },
+        random_return=random_return,
+        time_budget=time_budget,
+        preset=preset,
+        code=code,
     )
-    return StoredRun(folder.path, recipe, settings, status, rows, score, figures)
 
 
-def _with_defaults(recipe: str, stored: dict[str, Any]) -> dict[str, Any]:
-    """A run from before a setting existed ran with its recipe's default."""
-    own = RunConfig
+def _code(starts: list[dict[str, Any]]) -> dict[str, str]:
+    """A run that was resumed after an edit has had several versions."""
+    found: dict[str, list[str]] = {}
+    for start in starts:
+        for role, own in start["code"].items():
+            found.setdefault(role, []).append(str(own["version"]))
+    return {role: "+".join(dict.fromkeys(versions)) for role, versions in found.items()}
+
+
+def _declared(recipe: str) -> type:
     with suppress(InputError):
-        own = open_recipe(recipe).Config if recipe.isidentifier() else own  # only a built-in one is imported
+        return open_recipe(recipe).Config if recipe.isidentifier() else RunConfig  # only a built-in one
+    return RunConfig
+
+
+def _with_defaults(own: type, stored: dict[str, Any]) -> dict[str, Any]:
+    """A run from before a setting existed ran with its recipe's default."""
     declared = settings_of(RunConfig) | settings_of(own)
     frames = stored.get("frames", 0)
     defaults = from_stored(
@@ -194,7 +185,3 @@ def _evolved(run: Path, seed: int) -> list[str]:
             history = json.loads((parent.parent / f"population-{seed}" / "population.json").read_bytes())
             return list(history["plan"]["evolve"])
     return []
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)

@@ -44,8 +44,8 @@ def placements(configs: Sequence[BaseConfig], jobs: int | None, trials: int) -> 
     for index, slot in enumerate(slots):
         if card_groups:
             slot["device"] = f"cuda:{index % card_groups * ranks}"
-        if all(leaves_workers_open(config) for config in configs):
-            slot["workers"] = min(slot["cores"], *(config.envs for config in configs))
+        if envs := [config.envs for config in configs if leaves_workers_open(config)]:
+            slot["workers"] = min(slot["cores"], *envs)
     return slots
 
 
@@ -57,6 +57,10 @@ def cores_needed(configs: Sequence[BaseConfig]) -> int:
 def leaves_workers_open(config: BaseConfig) -> bool:
     has_workers = isinstance(config, CollectorSettings) and config.collector not in WITHOUT_WORKERS
     return has_workers and vars(config)["workers"] is None
+
+
+def _for(config: BaseConfig, slot: dict[str, Any]) -> dict[str, Any]:
+    return {name: own for name, own in slot.items() if name != "workers" or leaves_workers_open(config)}
 
 
 def _fixed_workers(config: BaseConfig, cores: int) -> int:
@@ -87,12 +91,13 @@ def run_trials(
             for slot in set(range(len(slots))) - running.keys():
                 for trial in waiting:
                     if trial.status == "waiting":
-                        trial.start(slots[slot], machines.launch)
+                        trial.start(_for(trial.config, slots[slot]), machines.launch)
                         running[slot] = trial
                         break
                     watch(trial)
                     ended.append(trial)
-            done = sum(t.config.frames for t in ended) + sum(t.frames for t in running.values())
+            done = sum(t.frames if t.config.time_limit else t.config.frames for t in ended)
+            done += sum(trial.frames for trial in running.values())
             done = sum(trial.frames for trial in trials) if is_round else done
             if progress is None:
                 if not is_round:

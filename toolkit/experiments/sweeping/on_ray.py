@@ -44,7 +44,7 @@ class RayMachines(Machines):
             num_cpus=needs["CPU"], num_gpus=needs.get("GPU", 0), max_concurrency=2
         )
         slot = {"cores": needs["CPU"] // ranks}
-        if all(map(leaves_workers_open, configs)):
+        if any(map(leaves_workers_open, configs)):
             slot["workers"] = 1
         return [slot] * max(1, min(trials, self.jobs or room))
 

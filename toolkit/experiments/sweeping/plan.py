@@ -12,11 +12,13 @@ from toolkit.config.fields import Setting
 from toolkit.config.user_code import open_recipe
 from toolkit.envs.adapters.conforming import takes
 from toolkit.errors import InputError, notice, require_extra
-from toolkit.experiments.comparing.runs import shown
+from toolkit.experiments.comparing.grouping import shown
 from toolkit.experiments.sweeping.genes import named
 from toolkit.experiments.sweeping.machines import Machines, run_trials
-from toolkit.experiments.sweeping.points import Plan, grid_points, grid_trials
+from toolkit.experiments.sweeping.points import Plan, grid_trials
 from toolkit.experiments.sweeping.population import Population
+from toolkit.experiments.sweeping.ranges import lowered, search_space
+from toolkit.experiments.sweeping.studies import study_trials
 from toolkit.experiments.tables import aligned
 from toolkit.files import user_path
 from toolkit.parallel import forkserver
@@ -50,12 +52,12 @@ class Sweep:
 
 
 def sweep(
-    recipe: str | ModuleType,
+    recipe: str | ModuleType | Sequence[str | ModuleType],
     *,
     out: str | Path,
     seeds: Sequence[int] = _THREE_SEEDS,
     grid: Mapping[str, Sequence[Any]] | None = None,
-    search: Mapping[str, str | Sequence[Any]] | None = None,
+    search: Mapping[str, str | Sequence[Any] | None] | Sequence[str] | bool | None = None,
     trials: int = 20,
     jobs: int | None = None,
     config: str | Path | None = None,
@@ -68,11 +70,13 @@ def sweep(
     """Train every combination in `grid` on every seed. Called again, it goes on where it stopped.
 
     Args:
-        recipe: A recipe's name, the file of a copied one, or a module with `Config` and `train`.
+        recipe: A recipe's name, the file of a copied one, or a module with `Config` and `train`. With a list
+            of them, each takes the settings that it has.
         out: The folder for all the runs.
         seeds: A run, or a population, is made for each. By default 1, 2 and 3, or for a population 1.
         grid: The values to try for each setting. `env_kwargs.NAME` reaches one of the env's arguments.
-        search: In place of a grid, what Optuna may choose from: a list, `"LOW:HIGH"` or `"LOW:HIGH:log"`.
+        search: In place of a grid, what Optuna may choose from: a list, `"LOW:HIGH"`, `"LOW:HIGH:log"`, or
+            None for the setting's own range. A list of names takes their own, and True the main settings'.
         trials: How many settings a search tries.
         jobs: How many runs go at once. By default, as many as the cores can keep busy.
         config: A TOML file of settings, beneath `settings`.
@@ -83,18 +87,23 @@ def sweep(
         **settings: The recipe's other settings, the same for every run.
     """
     forkserver.start()
-    module = open_recipe(recipe)
+    recipes: Any = recipe if isinstance(recipe, list | tuple) and recipe else [recipe]
+    modules = [open_recipe(own) for own in recipes]
     evolution = {"population": population, "evolve": evolve, "every": every}
     evolves = any(value is not None for value in evolution.values())
     seeds = _checked_seeds(seeds[:1] if evolves and seeds is _THREE_SEEDS else seeds, grid)
     jobs = Setting("jobs", int | None, None, least=1, most=1_024).check(jobs)
-    if search is not None and not search:
-        raise InputError("--search needs the settings to vary, as in --search lr=1e-5:1e-2:log.")
+    if search not in (None, False) and not search:
+        raise InputError("search needs the settings to vary, or True for the recipe's main ones.")
+    if len(modules) > 1 and (search or evolves):
+        raise InputError(
+            "--search and --population take one recipe. Give each its own sweep, and compare them."
+        )
     if grid and search:
         raise InputError("Give --grid or --search, not both. A search takes lists of values too.")
     if evolves and (grid or search):
         raise InputError("Give one of --grid, --search and --population. --evolve takes ranges too.")
-    grid, search = ({_lowered(k): v for k, v in table.items()} if table else None for table in (grid, search))
+    grid = {lowered(key): values for key, values in (grid or {}).items()}
     path, best = user_path(out), None
     with ExitStack() as held:
 
@@ -104,19 +113,21 @@ def sweep(
             return held.enter_context(closing(_machines(jobs, bool(ray))))
 
         if evolves:
-            populations = _populations(module, config, settings, evolution, seeds, path)
+            populations = _populations(modules[0], config, settings, evolution, seeds, path)
             machines = begin()
             return Sweep(path / "best", [own.run(machines) for own in populations])
-        plan = Plan(module, config, settings, [*(grid or search or ())])
         if not search:
-            runs, points = grid_trials(plan, grid_points(grid or {}), seeds, path)
+            runs, points = study_trials(modules, config, settings, grid, seeds, path)
             machines = begin()
         else:
             require_extra("--search", "search", "optuna")
             from toolkit.experiments.sweeping.search import Search
 
             count = Setting("trials", int, 0, least=1, most=_MOST_RUNS).check(trials)
-            searching = Search(search, plan.trial, path, seeds)
+            usual = Plan(modules[0], config, settings, []).trial({}, path / "unused")
+            space = search_space(search, usual.config, usual.given)
+            plan = Plan(modules[0], config, settings, list(space))
+            searching = Search(space, plan.trial, path, seeds)
             name, best = searching.run(count, machines := begin())
             notice(f"Confirming the winner on seeds {', '.join(map(str, seeds))}.")
             path = path / f"winner-{name}"
@@ -167,6 +178,8 @@ def _populations(
         raise InputError(
             "A population needs all three, as in --population 8 --evolve lr entropy --every 50k."
         )
+    if settings.get("time_limit"):
+        raise InputError("A population's rounds are counted in frames. Leave out --time-limit.")
     if not takes(recipe.train, "each_batch"):
         raise InputError(
             "A population stops its members through each_batch. Have train take it, and pass it to Run."
@@ -176,11 +189,6 @@ def _populations(
     starts = named(options["evolve"])
     plan = Plan(recipe, file, settings, [name for name, start in starts.items() if start is not None])
     return [Population(plan.trial, starts, size, every, seed, path) for seed in seeds]
-
-
-def _lowered(key: str) -> str:
-    name, dot, inner = key.partition(".")
-    return name.lower() + dot + inner
 
 
 def _claim(path: Path, held: ExitStack) -> None:

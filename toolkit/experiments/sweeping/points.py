@@ -11,7 +11,7 @@ from toolkit.config.base import BaseConfig
 from toolkit.config.fields import check_all
 from toolkit.config.toml import layered, read_toml, simplified
 from toolkit.errors import InputError
-from toolkit.experiments.comparing.runs import shown
+from toolkit.experiments.comparing.grouping import shown
 from toolkit.experiments.sweeping.trial import Trial
 
 _SET_BY_THE_SWEEP = {"seed": "Use --seeds.", "resume": "It always resumes.", "out": "It names the runs."}
@@ -19,8 +19,20 @@ _SET_BY_THE_SWEEP = {"seed": "Use --seeds.", "resume": "It always resumes.", "ou
 
 class Plan:
     def __init__(
-        self, recipe: Any, file: str | Path | None, settings: dict[str, Any], varied: list[str]
+        self,
+        recipe: Any,
+        file: str | Path | None,
+        settings: dict[str, Any],
+        varied: list[str],
+        lacking: Sequence[str] = (),
     ) -> None:
+        """`lacking` are settings in the `file` that are meant for other recipes."""
+        self._from_file = {k: v for k, v in read_toml(file).items() if k not in lacking} if file else {}
+        if lacking:
+            file, settings = None, layered(check_all(recipe.Config, self._from_file), settings)
+            settings = {
+                name: own for name, own in settings.items() if name not in [*varied, *_SET_BY_THE_SWEEP]
+            }
         self._recipe, self._file, self._settings = recipe, file, check_all(recipe.Config, settings)
         for name in [*self._settings, *varied]:
             if name in _SET_BY_THE_SWEEP:
@@ -38,7 +50,7 @@ class Plan:
             )
         make = self._recipe.Config
         config: BaseConfig = make.from_file(self._file, **settings) if self._file else make(**settings)
-        given = {*settings, *(read_toml(self._file) if self._file else ())}
+        given = {*settings, *self._from_file}
         return Trial(self._recipe.train, config, path, until, given)
 
 

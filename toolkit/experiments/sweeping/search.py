@@ -74,7 +74,9 @@ class Search:
                 self._study.enqueue_trial(self._records[number]["params"])
             asked = self._study.ask(self._distributions)
             if number == len(self._records):
-                self._records.append({"params": asked.params, "status": "waiting", "score": None})
+                params = {name: self._rounded(name, value) for name, value in asked.params.items()}
+                chosen = {"settings": simplified(self._values(params)), "params": params}
+                self._records.append(chosen | {"status": "waiting", "score": None})
                 self._save()
             record = self._records[number]
             settings = self._values(record["params"]) | {"seed": _FIRST_SEED + number}
@@ -112,6 +114,11 @@ class Search:
             record |= {"status": trial.status, "score": score, "error": trial.error}
             del self._live[trial]
             self._save()
+
+    def _rounded(self, name: str, value: Any) -> Any:
+        """Short enough for a label."""
+        own, short = self._distributions[name], float(f"{value:.4g}")
+        return short if isinstance(value, float) and own.low <= short <= own.high else value
 
     def _values(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """Optuna chooses from a list by index, because its choices must be scalars."""

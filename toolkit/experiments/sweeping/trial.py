@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import multiprocessing
 import os
 import re
@@ -23,8 +24,11 @@ from toolkit.config.toml import from_stored, is_same, read_toml, simplified, to_
 from toolkit.errors import TRIAL, InputError, exit_status, notice
 from toolkit.experiments.comparing.runs import handling_of
 from toolkit.parallel import forkserver
+from toolkit.run.origin import recipe_pieces
 from toolkit.store.folder import RunFolder
 from toolkit.store.rows import Row, parse_rows
+
+_LEAST_SECONDS = 0.01
 
 
 class Trial:
@@ -42,7 +46,7 @@ class Trial:
         until: int | None,
         given: Collection[str],
     ) -> None:
-        self.config, self.path, self._train = config, path, train
+        self.config, self.path, self.given, self._train = config, path, given, train
         self.budget, self.is_solved = min(until or config.frames, config.frames), False
         self._folder, self._log = RunFolder(path), path.with_name(f"{path.name}.log")
         self.rows: list[Row] = []
@@ -62,6 +66,10 @@ class Trial:
         """`placement` is its `cores`, and the settings that fit it to its share of the machine."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         settings = vars(self.config) | self._kept | placement | {"out": str(self.path), "resume": True}
+        if self.config.time_limit and (spent := (self._folder.read_summary() or {}).get("wall_s")):
+            settings["time_limit"] = max(
+                self.config.time_limit - spent, _LEAST_SECONDS
+            )  # it is for all of the run
         train = self._train
         if self.budget < self.config.frames:
             train = functools.partial(train, each_batch=functools.partial(_stop_at, self.budget))
@@ -93,6 +101,15 @@ class Trial:
             return re.findall(r"(?m)^warning: .*", whole_lines.decode(errors="replace"))
         return []
 
+    @property
+    def has_older_code(self) -> bool:
+        """Whether it has finished with another version of the recipe than the sweep has."""
+        with suppress(KeyError, IndexError, TypeError, AttributeError):
+            recorded = (self._folder.read_summary() or {})["starts"][-1]["code"]["recipe"]["version"]
+            now = recipe_pieces(self.config, self._train.__globals__, self._train.__name__)["recipe"].version
+            return self.status == "finished" and recorded != now
+        return False
+
     def stop(self) -> None:
         """Have it save and exit."""
         if self.process.is_alive():
@@ -112,7 +129,11 @@ class Trial:
             summary = json.loads(self._folder.summary.read_bytes())
             endings = ("finished", "stopped") if self.budget < self.config.frames else ("finished",)
             self.is_solved = summary["status"] == "solved"
-            if self.is_solved or (summary["status"] in endings and summary["frames"] >= self.budget):
+            has_had_its_time = (summary.get("time_budget") or 0) >= 0.99 * (
+                self.config.time_limit or math.inf
+            )
+            has_had_its_frames = summary["status"] in endings and summary["frames"] >= self.budget
+            if self.is_solved or has_had_its_time or has_had_its_frames:
                 self.score = float(summary["evaluation"]["return_mean"])
                 return True
         return False
