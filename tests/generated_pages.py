@@ -57,7 +57,7 @@ SHOWN = {
     "ReplayMemory": "() frames extend sample",
     "Ranks": "sum mean gather",
 }
-WITH_ATTRIBUTES = ("Result", "Run", "Collected", "Ranks", "Sweep", "Comparison", "Exported")
+WITH_ATTRIBUTES = ("Result", "Run", "Collected", "Ranks", "Sweep", "Comparison", "Diagnosis", "Exported")
 
 
 def signature(name, function):
@@ -147,8 +147,19 @@ def settings_blocks():
             ]
             form = f"{flag(name)} {value_form(first.type)}".strip().replace("|", r"\|")
             only = "" if len(by_recipe) == len(users) else f" Only in {', '.join(by_recipe)}."
-            rows.append(f"| `{form}`{' ↻' * first.changeable} | {'; '.join(defaults)} | {first.help}{only} |")
+            meaning = f"{first.help}{only}{ranges(by_recipe)}"
+            rows.append(f"| `{form}`{' ↻' * first.changeable} | {'; '.join(defaults)} | {meaning} |")
         yield "\n".join(rows)
+
+
+def ranges(by_recipe):
+    found = {}
+    for recipe, own in by_recipe.items():
+        text = own.search if isinstance(own.search, str) else ",".join(map(str, own.search or ()))
+        found.setdefault(text, recipe)
+    kinds = enumerate(found.items())
+    words = [f"`{text}`" + f" in `{recipe}`" * bool(i) for i, (text, recipe) in kinds if text]
+    return f" Its range for `--search` is {', or '.join(words)}." if words else ""
 
 
 def pages():

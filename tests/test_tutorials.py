@@ -67,10 +67,13 @@ def new_algorithm(printed):
 
 
 def seeds_and_comparison(printed):
-    assert [group["label"] for group in toolkit.compare("runs/rates").groups] == ["lr=0.0001", "lr=0.001"]
-    assert "lr=0.001" in Path("figures/report.html").read_text()
-    assert "Winner: lr=" in printed[2]
-    assert {line.split()[0] for line in printed[3].splitlines()} == {"hidden=[8]", "hidden=[64,64]"}
+    assert printed[1].count("finished") == 6
+    assert "normalised between random play" in printed[2]
+    assert "normalised by ranges.csv" in printed[3]
+    assert "pessimist & " in Path("figures/area/table.tex").read_text()
+    assert Path("figures/aggregate.pdf").read_bytes().startswith(b"%PDF")
+    assert re.search(r"Winner: lr=\S+ trust=", printed[5])
+    assert {line.split()[0] for line in printed[6].splitlines()} == {"pessimist", "ppo", "a2c"}
 
 
 def preemption(printed):
