@@ -23,7 +23,7 @@ from toolkit.store.checkpoint import write_checkpoint
 from toolkit.store.folder import RunFolder
 from toolkit.store.rows import append_row, read_rows, rewind_rows
 
-_SECONDS_BETWEEN_DRAWINGS, _MOST_SHARE_FOR_DRAWING = 30.0, 0.01
+_SECONDS_BETWEEN_DRAWINGS, _MOST_SHARE_FOR_DRAWING = 60.0, 0.01
 
 
 class Writer:
