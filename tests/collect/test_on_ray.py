@@ -11,21 +11,21 @@ from tests.helpers import rows, start_training, summary
 
 pytestmark = [pytest.mark.slow, pytest.mark.ray]
 LEARN_AND_LOSE_A_WORKER = """
-import threading, psutil
-from tests.helpers import summary, is_gone, wait_until
+import os, psutil, ray
+from tests.helpers import is_gone, wait_until
 from toolkit.recipes import ppo
 
 seen = {}
 
-def kill_a_worker():
-    log = out / "metrics.jsonl"
-    wait_until(lambda: log.exists() and log.read_text().count("\\n") > 20, 300)
-    seen["children"] = children = psutil.Process().children(recursive=True)
-    seen["open"] = {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"}
-    next(child for child in children if "ray::_Actor" in " ".join(child.cmdline())).kill()
+def kill_a_worker(run):
+    if run.epochs == 40:
+        seen["children"] = psutil.Process().children(recursive=True)
+        seen["open"] = {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"}
+        # It answers once it has played what it was asked for, so the run is the same each time.
+        actor = run._collecting.collector._transport._actors[0]
+        psutil.Process(ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))).kill()
 
-threading.Thread(target=kill_a_worker).start()
-ppo.train(ppo.Config(collector="ray", workers=2, out=out))
+ppo.train(ppo.Config(collector="ray", workers=2, out=out), kill_a_worker)
 assert seen["open"] <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}, seen["open"]
 wait_until(lambda: all(is_gone(c) for c in seen["children"] if not is_gone(c) and "ray" in c.name()))
 """
