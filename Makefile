@@ -10,7 +10,7 @@ endif
 
 INSTALL := $(PYTHON) -m pip install --quiet --constraint .pins.txt --editable
 
-.PHONY: setup demo pages docs lint test test-all bench bench-defaults bench-systems bench-reliability bench-gpu bench-navigation bench-rooms bench-population bench-search scores
+.PHONY: setup demo pages docs lint test test-all bench bench-defaults bench-systems bench-reliability bench-gpu bench-navigation bench-rooms bench-population bench-search bench-limits scores
 
 setup: $(READY)
 
@@ -71,6 +71,9 @@ bench-population: $(READY)
 
 bench-search: $(READY)
 	$(PYTHON) -m tests.bench.searching $(ARGS)
+
+bench-limits: $(READY)
+	$(PYTHON) -m tests.bench.limits $(ARGS)
 
 scores: $(FULL)
 	$(PYTHON) -m tests.bench.scores $(ARGS)

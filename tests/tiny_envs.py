@@ -268,3 +268,11 @@ class TensorShops(gymnasium.vector.VectorEnv):
             info["final_obs"] = self.days.clone()
             self.days[over] = 0
         return self.days, (self.price + actions.float()) * ~was_over, over & False, over, info
+
+
+class Costly(gymnasium.Wrapper):
+    """Gives any env a cost that depends on the action."""
+
+    def step(self, action):
+        *result, info = self.env.step(action)
+        return *result, {**info, "cost": 1 + float(np.sum(action)) ** 2, "wear": abs(float(np.sum(action)))}

@@ -10,6 +10,7 @@ import pytest
 import toolkit
 from tests.diagnosis.ailing_envs import Aim, Echo, Ledge, Lock, Lure, Recall, SwitchedCorridor
 from tests.helpers import contents, rows, summary
+from tests.tiny_envs import Costly
 from tests.tiny_teams import twice
 from toolkit.cli.recipes import recipe_sources
 from toolkit.diagnosis import Diagnosis
@@ -112,6 +113,7 @@ def test_a_healthy_run_gets_no_finding(tmp_path, name):
     settings = {
         **dict.fromkeys(("sac", "csac", "td3", "dqn"), off_policy),
         "mappo": {"env": twice(Echo), "frames": 16_000, "collector": "inline"},
+        "ppo_lagrangian": {"frames": 40_000, "wrappers": [Costly], "cost_limit": 20},
         "a2c": {"frames": 40_000, "gamma": 0.5},
         "reinforce": {"frames": 16_000, "ranks": 1},
         "bc": {"frames": 60_000, "data": tmp_path / "log.npz"},

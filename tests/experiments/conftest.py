@@ -3,6 +3,7 @@ import importlib
 import pytest
 
 from tests.helpers import random_decisions
+from tests.tiny_envs import Costly
 
 QUICK = {"frames": 64, "envs": 2, "steps": 16, "eval_episodes": 1, "device": "cpu", "max_episode_steps": 6}
 RECIPES = {
@@ -11,6 +12,7 @@ RECIPES = {
         name: {"warm_up": 16, "replay_ratio": 1, "minibatch": 8, "hidden": (8,)}
         for name in ("sac", "csac", "td3", "dqn")
     },
+    "ppo_lagrangian": {"collector": "inline", "epochs": 1, "wrappers": [Costly], "cost_limit": 99},
     "bc": {"env": "Pendulum-v1"},
     "threaded_ac": {},
     "reinforce": {"ranks": 1},

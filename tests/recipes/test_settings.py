@@ -13,7 +13,7 @@ from gymnasium.spaces import Box, Dict
 
 from tests.envs.test_as_written import Grid, Thermostat
 from tests.helpers import last_checkpoint, random_decisions, rows, summary
-from tests.tiny_envs import Counter, Line
+from tests.tiny_envs import Costly, Counter, Line
 from tests.tiny_teams import twice
 from toolkit import InputError
 from toolkit.cli.recipes import recipe_sources
@@ -26,6 +26,7 @@ PLAIN = {"n_step": 1, "lr_schedule": "constant"}
 BASES = {
     "ppo": {"steps": 8, "minibatch": 8, "epochs": 2, "collector": "inline"},
     "mappo": {"steps": 8, "minibatch": 8, "epochs": 2, "collector": "inline"},
+    "ppo_lagrangian": {"steps": 8, "minibatch": 8, "epochs": 2, "collector": "inline", "cost_limit": 1},
     "a2c": {"steps": 8, "ranks": 1, "core": "mlp"},
     "a3c": {"steps": 8, "workers": 1, "log_every": 48},  # one worker that never pauses repeats
     "reinforce": {"ranks": 1},
@@ -185,6 +186,10 @@ LEARNING = {
     "mean_clip": (0.01, {}),
     "validation": (0.5, {}),
     "entropy_scales": ((1, 50), {"compile": "on"}),
+    "cost": ("wear", {}),
+    "cost_limit": (99, {}),
+    **dict.fromkeys(("gain_p", "gain_i"), (9, {})),
+    "gain_d": (9, {"frames": 160, "cost": "wear", "env": "MountainCarContinuous-v0"}),
     "share": (False, {}),
     "critic": ("local", {}),
     "core_burn_in": (0, RECURRENT),
@@ -261,6 +266,7 @@ NOT_APPLICABLE = {
     # The env only evaluates a clone, which learns from no reward, has no critic, and keeps its noise fixed.
     *(("bc", name) for name in ("env_kwargs", "wrappers", "max_episode_steps", "targets", "critic_keys")),
     *(("bc", name) for name in ("shared_std", "log_std_scale", "scale_near_bounds")),
+    *(("ppo_lagrangian", name) for name in ("network", "scene_heads", "targets")),  # towers alone
     ("dqn", "critic_keys"),  # refused
     ("csac", "normalize_rewards"),  # refused
     ("td3", "targets"),  # the navigation task's actions are discrete
@@ -274,7 +280,7 @@ def recipe_module(name):
 
 def is_slow(recipe, name):
     starts_processes = name in ("ranks", "collector") and recipe != "ppo"
-    return starts_processes or (recipe in ("a3c", "mappo") and name in SHARED_WITH_PPO)
+    return starts_processes or (recipe in ("a3c", "mappo", "ppo_lagrangian") and name in SHARED_WITH_PPO)
 
 
 def cases(table):
@@ -302,6 +308,7 @@ def train(tmp_path_factory):
         if not any(out.iterdir()):
             settings = TINY | BASES[recipe] | settings
             settings |= {"env": twice(settings["env"])} if recipe == "mappo" else {}
+            settings["wrappers"] = [*settings.get("wrappers", ()), *[Costly] * ("cost_limit" in settings)]
             known = {name: value for name, value in settings.items() if name in settings_of(module.Config)}
             known |= {"data": random_decisions(known, out.with_suffix(".npz"))} if recipe == "bc" else {}
             module.train(module.Config(**known, out=out))

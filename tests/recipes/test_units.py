@@ -10,6 +10,7 @@ from gymnasium.spaces import Box, Discrete
 
 import toolkit
 from tests.helpers import rows
+from tests.tiny_envs import Costly
 from tests.tiny_teams import Twice
 from toolkit.models.moments import BoundedReturns, VectorMoments
 from toolkit.recipes import csac, dqn, ppo, sac, td3, threaded_ac
@@ -56,6 +57,7 @@ def chasing_pair(**units):
 CASES = {
     "ppo": {"frames": 12_000, "collector": "inline"},
     "mappo": {"frames": 8_000, "collector": "inline", "env": chasing_pair, "envs": 4},
+    "ppo_lagrangian": {"frames": 12_000, "collector": "inline", "wrappers": [Costly], "cost_limit": 1e9},
     "a2c": {"frames": 30_000, "ranks": 1, "core": "mlp"},
     "a3c": {"frames": 60_000, "workers": 1, "log_every": 5_000},
     "reinforce": {"frames": 16_000, "ranks": 1},

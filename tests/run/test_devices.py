@@ -12,6 +12,7 @@ import torch
 
 from tests.helpers import last_checkpoint, random_decisions, small_config
 from tests.pretend_gpu import WrongDevice, on_pretend_gpu, pretend_gpu, traffic
+from tests.tiny_envs import Costly
 from tests.tiny_teams import Relay
 from toolkit.parallel.processes import Children
 from toolkit.recipes import a2c, dqn, ppo, sac, td3
@@ -26,6 +27,7 @@ CASES = {
     **{f"ppo {name}": PPO | {"collector": name} for name in ("inline", "sync", "async", "server", "torchrl")},
     "ppo device": PPO | ROOMS | {"collector": "device"},
     "ppo image": PPO | {"env": "toolkit/Catch-v0"},
+    "ppo_lagrangian": PPO | {"wrappers": [Costly], "cost_limit": 1},
     "ppo masked": PPO | {"env": "Taxi-v4"},
     "ppo lstm": PPO | {"core": "lstm", "sequence": 4},
     **{f"sac {name}": SAC | {"collector": name} for name in ("inline", "async", "server")},

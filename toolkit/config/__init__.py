@@ -3,7 +3,7 @@
 from toolkit.config.bases import AgentConfig, QLearningConfig, RunConfig
 from toolkit.config.budget import share_of_frames
 from toolkit.config.fields import setting
-from toolkit.config.groups import Env, RankSettings
+from toolkit.config.groups import CostSettings, Env, RankSettings
 from toolkit.config.learning_groups import (
     Activation,
     CriticSettings,
@@ -15,6 +15,7 @@ from toolkit.config.learning_groups import (
 __all__ = [
     "Activation",
     "AgentConfig",
+    "CostSettings",
     "CriticSettings",
     "Env",
     "NormalizerSettings",

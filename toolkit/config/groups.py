@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from toolkit.config.criteria import Criterion, Limit, criterion
 from toolkit.config.fields import setting
 from toolkit.errors import InputError
 
@@ -214,7 +215,9 @@ class RecordSettings(Group):
         {}, "Arguments for the evaluation's env, on top of --env-kwargs.", changeable=True
     )
     best_by: str = setting(
-        "return", "The evaluation figure that picks best.pt; min:NAME if less is better.", role="incidental"
+        "return",
+        "The evaluation figure that picks best.pt, or min:NAME, and any limits, as in 'return,cost<=5'.",
+        role="incidental",
     )
     save_every: int = setting(
         50_000, "Frames between checkpoints; 0 is only at the end.", least=0, changeable=True, role="handling"
@@ -231,8 +234,34 @@ class RecordSettings(Group):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        criterion(self.best_by)
         if self.resume and not self.out:
             raise InputError("--resume needs --out, the folder to continue in.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostSettings(RecordSettings, EnvSettings):
+    """Put it first among a `Config`'s bases, for a recipe that keeps a cost under a limit.
+
+    The batch then has `("next", "info", config.cost)`, the built-in critic gives the cost's value after the
+    reward's, and `best.pt` and `--stop-at` heed the limit.
+    """
+
+    _title = "Limit"
+    cost_critic: ClassVar[bool] = True
+
+    cost: str = setting("cost", "The key of each step's cost in info.")
+    cost_limit: float | None = setting(None, "The most that an episode's cost may sum to, on average.")
+
+    def __post_init__(self) -> None:
+        for name in ("info_keys", "info_sum"):
+            object.__setattr__(self, name, tuple(dict.fromkeys([*getattr(self, name), self.cost])))
+        if self.cost_limit is not None:
+            aim, limits = criterion(self.best_by)
+            others = [own for own in limits if (own.figure, own.is_upper) != (self.cost, True)]
+            wanted = Criterion(aim, [*others, Limit(self.cost, True, self.cost_limit)])
+            object.__setattr__(self, "best_by", str(wanted))
+        super().__post_init__()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -163,6 +163,10 @@ class EnvBatch:
             "length": int(self.lengths[row]),
         }
 
+    def has_given(self, key: str) -> bool:
+        """Whether any step's info has had that one of `--info-keys`."""
+        return key in self._numbers.seen
+
     def take_episodes(self) -> list[Episode]:
         """The episodes that have ended since the last call, in order."""
         episodes, self._episodes = self._episodes, []

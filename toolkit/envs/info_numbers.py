@@ -73,7 +73,8 @@ class StepNumbers:
 
     def __init__(self, keys: Sequence[str], warns: bool) -> None:
         self.keys = keys
-        self._unseen = set(keys) if warns else set()
+        self.seen: set[str] = set()
+        self._warns = warns
 
     def blank(self, size: int) -> dict[str, np.ndarray]:
         return {key: np.zeros(size, np.float32) for key in self.keys}
@@ -87,11 +88,11 @@ class StepNumbers:
                         f"--info-keys: info has {key}={found[key]!r:.40}, which is not one number."
                     )
                 into[key][row] = number
-                self._unseen.discard(key)
-        if is_last:
-            for key in sorted(self._unseen):
+                self.seen.add(key)
+        if is_last and self._warns:
+            for key in sorted(set(self.keys) - self.seen):
                 warn_of_missing("--info-keys", key, found)
-            self._unseen = set()
+            self._warns = False
 
 
 def warn_of_missing(flag: str, key: str, known: Iterable[str]) -> None:

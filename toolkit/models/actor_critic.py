@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 
+from toolkit.errors import InputError
 from toolkit.models.agent import Agent
 from toolkit.models.architecture import Architecture, action_scale
 from toolkit.models.decider import Tensors, with_state
@@ -110,7 +111,7 @@ class ActorCritic(Agent):
         return choose_tensors(self.spaces, outputs), state
 
     def value(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
-        return self.unscale_value(self(inputs)[1]) if self.architecture.critic else None
+        return self.unscale_value(self(inputs)[1][..., :1]) if self.architecture.critic else None
 
     def probabilities(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
         return chances(self.spaces, self.outputs(inputs)[0], inputs.get(MASK))
@@ -188,6 +189,8 @@ class ActorCritic(Agent):
 def _make_network(spaces: Spaces, architecture: Architecture) -> Towers | Siamese | CustomNetwork:
     if architecture.network == "towers":
         return Towers(spaces, architecture)
+    if architecture.cost_critic:
+        raise InputError("A cost critic needs --network towers. Give your own layers as --encoder.")
     if architecture.network == "siamese":
         return Siamese(spaces, architecture)
     return CustomNetwork(spaces, architecture)

@@ -20,6 +20,7 @@ _NO_BOUND = 1e8  # some envs write the largest float for that
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture(NetworkSettings):
     critic: bool = True
+    cost_critic: bool = False  # whether the critic has a second output, for a cost
     bounds_values: bool = False  # whether a `Replay` limits the scale of rewards
 
     @classmethod

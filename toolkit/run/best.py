@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from toolkit.errors import notice, suggest
+from toolkit.config.criteria import criterion
+from toolkit.errors import notice, suggest, warn_once
 from toolkit.run.state import Counters
 
 SHORTER_NAMES = {"return_mean": "return", "length_mean": "length"}
@@ -10,11 +11,17 @@ SHORTER_NAMES = {"return_mean": "return", "length_mean": "length"}
 
 class Best:
     def __init__(self, best_by: str, counters: Counters) -> None:
-        self._best_by, self._counters = best_by, counters
+        (self._best_by, self._limits), self._counters = criterion(best_by), counters
         self._has_warned = False
 
     def take(self, scores: dict[str, Any]) -> bool:
         """Returns whether these scores are now the best."""
+        figures = {SHORTER_NAMES.get(key, key): value for key, value in scores.items()}
+        for name in (own.figure for own in self._limits if own.figure not in figures):
+            warn_once(f"--best-by: the evaluation has no {name} to keep a limit. It has {', '.join(figures)}")
+        self._counters.eval_keeps_limits = all(limit.is_kept(figures) for limit in self._limits)
+        if not self._counters.eval_keeps_limits:
+            return False
         figure = self._figure(scores)
         if is_best := self._is_best(figure, scores["return_mean"]):
             self._counters.best_return, self._counters.best_figure = scores["return_mean"], figure

@@ -1,17 +1,30 @@
 """What is checked and claimed before a run trains."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
 
 from toolkit.config.base import BaseConfig
+from toolkit.config.groups import CostSettings
 from toolkit.config.learning_groups import TeamSettings
 from toolkit.envs import EnvSource
-from toolkit.errors import InputError, notice
+from toolkit.envs.info_numbers import entries
+from toolkit.envs.vector import make_batch
+from toolkit.errors import InputError, notice, suggest
+from toolkit.models.distribution import uniform_actions
+from toolkit.parallel.isolation import env_code, process_kept
+from toolkit.parallel.watchdog import beat
+from toolkit.run.evaluation import may_play_randomly
 from toolkit.run.loading import require_fit, restore_transforms
 from toolkit.run.state import RunState
+from toolkit.spaces import MASK
 from toolkit.spaces.joint import TeamSpaces
 from toolkit.store.checkpoint import Checkpoint
 from toolkit.store.folder import RunFolder
 from toolkit.store.migrations import migrate_folder
+
+_STEPS_TO_SEE_A_COST = 2_000
 
 
 def require_kind(config: BaseConfig, env: EnvSource) -> None:
@@ -24,6 +37,24 @@ def require_kind(config: BaseConfig, env: EnvSource) -> None:
         raise InputError(
             f"{config.recipe} needs an env with several agents, and {env.name} has one agent. Use ppo."
         )
+
+
+def require_cost(config: BaseConfig, env: EnvSource) -> None:
+    """A mistyped name would cost nothing, and so every policy would seem to keep the limit."""
+    if not isinstance(config, CostSettings) or not may_play_randomly(config, env):
+        return
+    generator, known = np.random.default_rng(0), dict[str, Any]()
+    with process_kept(), env_code("The env", config.env_timeout), closing(make_batch(env, [0])) as envs:
+        for _ in range(_STEPS_TO_SEE_A_COST):
+            envs.step(uniform_actions(env.spaces, generator, 1, envs.observations.get(MASK)))
+            if envs.has_given(config.cost):
+                return
+            beat()
+            known |= dict(entries(envs.last_info)) if envs.take_episodes() else {}
+    raise InputError(
+        f"In {_STEPS_TO_SEE_A_COST:,} random steps, the env's info has had no {config.cost}."
+        f"{suggest(config.cost, known)} Name its key with --cost, or have each step give it, if only as 0."
+    )
 
 
 def claim_folder(config: BaseConfig, env: EnvSource, held: ExitStack) -> RunFolder:
@@ -42,6 +73,8 @@ def resume(config: BaseConfig, env: EnvSource, folder: RunFolder, state: RunStat
         require_fit(env, checkpoint)
         restore_transforms(env, checkpoint)
         migrate_folder(folder.path, checkpoint["format_version"])
+    if not checkpoint:
+        require_cost(config, env)
     for sentence in env.lost_state():
         if not checkpoint:
             raise InputError(sentence)

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.config.base import BaseConfig
+from toolkit.config.criteria import criterion
 from toolkit.errors import printable
 from toolkit.models import Policy
+from toolkit.run.best import SHORTER_NAMES
 from toolkit.run.loading import in_evaluation, load_policy
 
 _USUAL = ("episodes", "returns", "return_mean", "return_std", "length_mean")
@@ -21,7 +23,8 @@ class Result:
     """How a run ended: `finished` at its budget, `solved` at its `stop_at`, or `stopped` early.
 
     It may be given wherever a run folder may. A notebook shows it with its curves. `finding` is the first
-    thing that `diagnose` finds, if there is one.
+    thing that `diagnose` finds, if there is one. If `--best-by` has `limits`, `kept_limits` says whether
+    any evaluation kept them.
     """
 
     path: Path
@@ -30,6 +33,8 @@ class Result:
     wall_s: float
     evaluation: dict[str, Any]
     finding: str | None = None
+    limits: tuple[str, ...] = ()
+    kept_limits: bool | None = None
 
     @functools.cached_property
     def policy(self) -> Policy:
@@ -41,7 +46,7 @@ class Result:
         own = [f"{k} {v:.4g}" for k, v in self.evaluation.items() if k not in _USUAL and "/" not in k]
         ending = f"{self.status.capitalize()} at {self.frames:,} frames in {self.wall_s:.0f} s"
         figures = [f"Figures: {', '.join(own)}"] if own else []
-        found = [f"Finding: {self.finding}"] if self.finding else []
+        found = [*self._about_limits(), *[f"Finding: {self.finding}"] * bool(self.finding)]
         return "\n".join(map(printable, [ending, f"Score: {score}", *figures, *found, f"Run: {self.path}"]))
 
     def __fspath__(self) -> str:
@@ -58,6 +63,13 @@ class Result:
         return (
             f'{text}<img alt="Learning curves" style="max-width: 100%" src="data:image/png;base64,{picture}">'
         )
+
+    def _about_limits(self) -> list[str]:
+        if self.kept_limits is False:
+            return [f"No evaluation kept {' and '.join(self.limits)}, so there is no best.pt."]
+        figures = {SHORTER_NAMES.get(name, name): own for name, own in self.evaluation.items()}
+        broken = [str(own) for own in criterion(",".join(self.limits)).limits if not own.is_kept(figures)]
+        return [f"The last policy breaks {' and '.join(broken)}. best.pt kept the limits."] * bool(broken)
 
     def _remember(self, config: BaseConfig, code: Mapping[str, Any]) -> None:
         """The caller's own objects, so that it need not give them again."""

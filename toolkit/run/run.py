@@ -13,6 +13,7 @@ from tensordict import TensorDict
 
 from toolkit.collect import Collected, Collector
 from toolkit.config.base import BaseConfig, without_effect
+from toolkit.config.criteria import criterion
 from toolkit.diagnosis import main_finding
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice
@@ -344,7 +345,9 @@ class Run:
             evaluation = writer.finish(status, self._stopping.time_budget(self._state))
             return_to_start_folder()  # the path may be relative
             ending = (status, self.frames, self._state.wall_s(), evaluation)
-            result = Result(self._folder.path, *ending, main_finding(self._folder.path))
+            limits = tuple(map(str, criterion(self._config.best_by).limits))
+            kept = self._state.counters.best_return is not None if limits else None
+            result = Result(self._folder.path, *ending, main_finding(self._folder.path), limits, kept)
         if result := self.ranks.gather(result)[0]:
             self.result = result
             result._remember(self._config, self._code)

@@ -59,6 +59,8 @@ class Saver:
         summary: dict[str, Any] = {"status": status, "evaluation": None}
         for name in ("frames", "wall_s", "epochs", "recipe", "best_return"):
             summary[name] = self._last_good[name]
+        if self._facts["limits"]:
+            summary["kept_limits"] = summary["best_return"] is not None
         parts = self._state.tracked.values()
         summary["compiled"] = any(getattr(part, "compiled", False) is True for part in parts)
         own = {"random_play": self._state.random_play, "starts": self._state.starts}

@@ -39,6 +39,7 @@ class Counters:
     best_return: float | None = None
     best_figure: float | None = None  # by `best_by`, with its sign changed where less is better
     eval_return: float | None = None
+    eval_keeps_limits: bool = True
     # While a batch's evaluation is still owed, the frame count before that batch.
     owed_since: int | None = None
     evaluation_waits: bool = False  # for an episode to end

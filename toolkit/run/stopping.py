@@ -3,6 +3,7 @@
 import time
 
 from toolkit.config.base import BaseConfig
+from toolkit.config.criteria import criterion
 from toolkit.errors import notice
 from toolkit.run.metrics import Metrics
 from toolkit.run.state import RunState
@@ -54,4 +55,10 @@ class Stopping:
         reached = returns.get(rule, state.counters.eval_return)
         if self.goal is None or reached is None:
             return False
-        return reached > self.goal if rule == "running" else reached >= self.goal
+        if not (reached > self.goal if rule == "running" else reached >= self.goal):
+            return False
+        if rule == "eval":
+            return state.counters.eval_keeps_limits
+        return all(
+            limit.is_kept(metrics.recent_figures()) for limit in criterion(self._config.best_by).limits
+        )

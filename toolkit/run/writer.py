@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from toolkit.config.base import BaseConfig
+from toolkit.config.criteria import criterion
 from toolkit.config.fields import settings_of
 from toolkit.envs import EnvSource
 from toolkit.envs.source import env_name
@@ -193,6 +194,7 @@ def _facts(config: BaseConfig, env: EnvSource) -> dict[str, Any]:
         "roles": {name: own.role for name, own in declared.items() if own.role in ("handling", "incidental")},
         "defaults": {name: declared[name].default for name in usual if name in declared},
         "without": list(config.without),
+        "limits": list(map(str, criterion(config.best_by).limits)),
         "reward_threshold": None if threshold is None else float(threshold),
         "most_entropy": None if spaces.continuous else sum(map(math.log, spaces.choices)),
     }

@@ -39,7 +39,15 @@ def after_reset(result: Any) -> tuple[Any, dict]:
     return as_numpy(result) if has_info else (as_numpy(result), {})
 
 
+def with_cost_in_info(result: Any) -> Any:
+    """Safety-Gymnasium's six results have the cost after the reward."""
+    if isinstance(result, tuple | list) and len(result) == 6 and isinstance(result[5], Mapping):
+        return *result[:2], *result[3:5], {**result[5], "cost": result[2]}
+    return result
+
+
 def after_step(result: Any) -> tuple[Any, float, bool, bool, dict]:
+    result = with_cost_in_info(result)
     if not isinstance(result, tuple | list) or len(result) not in (4, 5):
         found = f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
         raise InputError(f"step() returned {found}. Return observation, reward, terminated, truncated, info.")
@@ -106,7 +114,7 @@ class ConformingVector(VectorWrapper):
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         if self.takes_tensors and self.device is not None:
             actions = tree_map(lambda array: torch.as_tensor(array, device=self.device), actions)
-        if len(result := self.call(self.env.step, actions)) != 5:
+        if len(result := with_cost_in_info(self.call(self.env.step, actions))) != 5:
             raise InputError(
                 "A vector env's step() must return observations, rewards, terminated, truncated, info."
             )

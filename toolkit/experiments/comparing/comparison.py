@@ -49,6 +49,9 @@ def compare(
         counted = _counted(group, warnings)
         scores = {run: own for run in counted if (own := scoring.of(run)) is not None}
         described.append(_describe(group, counted, list(scores.values())))
+        for limit in group.runs[0].limits:
+            if broken := sum(not limit.is_kept(run.last_evaluation) for run in counted):
+                warnings.append(f"{group.label} breaks {limit} in {broken} of its {len(counted)} runs.")
         if scores:
             scored[group.method][group.task] = scores
     by_task = defaultdict(list)
@@ -101,6 +104,7 @@ def _describe(group: Group, counted: list[StoredRun], scores: list[float]) -> di
         "task": group.task,
         "method": group.method,
         "preset": counted[0].preset,
+        "limits": {limit.figure: str(limit) for limit in counted[0].limits},
         "runs": [str(run.path) for run in group.runs],
         "scores": scores,
         "iqm": iqm,

@@ -16,9 +16,9 @@ class Comparison:
     """What `compare` found, as plain data. `toolkit compare --json` prints these fields.
 
     Attributes:
-        groups: For each method on each task, its `label`, `env`, `task`, `method`, `preset`, `runs`,
-            `scores`, their `iqm` with `ci_low` and `ci_high`, the median `frames` and `wall_s`, and in
-            `figures` the mean of each of the env's own.
+        groups: For each method on each task, its `label`, `env`, `task`, `method`, `preset`, `limits`,
+            `runs`, `scores`, their `iqm` with `ci_low` and `ci_high`, the median `frames` and `wall_s`,
+            and in `figures` the mean of each of the env's own.
         pairs: For two groups on one task, the `probability` that a run of `first` beats a run of `second`,
             with `ci_low` and `ci_high`.
         warnings: What was skipped, and what the figures cannot support.
@@ -68,7 +68,7 @@ def tables_of(comparison: Comparison) -> dict[str, Table]:
         for row in comparison.aggregate
     ]
     tables = {
-        "Scores": [["Group", "Runs", "IQM", "95% interval", "Frames", "Seconds"], *map(_score_row, groups)],
+        "Scores": _scores(groups),
         "The env's own figures": [["Group", *names], *own] if names else [],
         "Which is better": _chances(comparison.pairs, "A run of"),
         "Across tasks": [["Method", *TITLES.values()], *aggregate],
@@ -102,11 +102,29 @@ def _interval(entry: dict[str, Any], form: str) -> str:
     return "" if entry["ci_low"] is None else f"{entry['ci_low']:{form}} to {entry['ci_high']:{form}}"
 
 
-def _score_row(group: dict[str, Any]) -> list[str]:
-    scored, total = len(group["scores"]), len(group["runs"])
-    iqm = "" if group["iqm"] is None else f"{group['iqm']:.5g}"
-    runs = str(total) if scored == total else f"{scored} of {total}"
-    return [group["label"], runs, iqm, _interval(group, ".5g"), *(f"{group[axis]:,.0f}" for axis in AXES)]
+def _scores(groups: list[dict[str, Any]]) -> Table:
+    """With the mean of each figure that any group has a limit on."""
+    limited = {figure: text for group in groups for figure, text in group["limits"].items()}
+    is_shared = {text for group in groups for text in group["limits"].values()} == set(limited.values())
+    table = [
+        [
+            "Group",
+            "Runs",
+            "IQM",
+            "95% interval",
+            *(limited.values() if is_shared else limited),
+            "Frames",
+            "Seconds",
+        ]
+    ]
+    for group in groups:
+        scored, total = len(group["scores"]), len(group["runs"])
+        iqm = "" if group["iqm"] is None else f"{group['iqm']:.5g}"
+        runs = str(total) if scored == total else f"{scored} of {total}"
+        costs = [f"{group['figures'][name]:.5g}" if name in group["figures"] else "" for name in limited]
+        spent = [f"{group[axis]:,.0f}" for axis in AXES]
+        table.append([group["label"], runs, iqm, _interval(group, ".5g"), *costs, *spent])
+    return table
 
 
 def _chances(pairs: list[dict[str, Any]], title: str) -> Table:

@@ -11,6 +11,7 @@ from typing import Any
 from toolkit.collect import CollectorConfig
 from toolkit.config import RunConfig
 from toolkit.config.budget import within_budget
+from toolkit.config.criteria import Limit, criterion
 from toolkit.config.fields import settings_of
 from toolkit.config.older import upgraded
 from toolkit.config.toml import from_stored, read_toml, simplified
@@ -43,7 +44,8 @@ class StoredRun:
     status: str
     rows: list[Row]
     evaluations: list[float]  # the mean return of each
-    figures: dict[str, float]  # the last one's other means
+    last_evaluation: dict[str, float]
+    limits: list[Limit]
     random_return: float | None
     time_budget: float | None  # if that is what stopped it
     preset: str | None
@@ -52,6 +54,11 @@ class StoredRun:
     @property
     def is_finished(self) -> bool:
         return self.status in ("finished", "solved")
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """The env's own, in the last evaluation."""
+        return {k: v for k, v in self.last_evaluation.items() if k not in ("return", "return_std", "length")}
 
     @property
     def env(self) -> str:
@@ -142,9 +149,8 @@ def _read(folder: RunFolder) -> StoredRun:
         status=status,
         rows=rows,
         evaluations=evaluations,
-        figures={
-            name: own for name, own in figures.items() if name not in ("return", "return_std", "length")
-        },
+        last_evaluation=figures,
+        limits=criterion(str(stored.get("best_by", ""))).limits,
         random_return=random_return,
         time_budget=time_budget,
         preset=preset,

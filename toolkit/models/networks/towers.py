@@ -44,11 +44,12 @@ class Towers(nn.Module):
             return nn.Sequential(*own, layers.linear(head_widths[-1], outputs, gain))
 
         self.actor = tower(spaces.output_width, gain=0.01)  # so the first policy is nearly uniform
-        self.critic = tower(1, architecture.critic_gain) if architecture.critic else None
+        values = 1 + architecture.cost_critic
+        self.critic = tower(values, architecture.critic_gain) if architecture.critic else None
         if self.critic_encoder is not None:  # its keys need layers of their own, whatever else is shared
             inputs = self.critic_encoder.width + (head_widths[-1] if is_shared else self.encoder.width)
             last_width = [inputs, *architecture.hidden][-1]
-            own = [*layers.hidden(inputs), layers.linear(last_width, 1, architecture.critic_gain)]
+            own = [*layers.hidden(inputs), layers.linear(last_width, values, architecture.critic_gain)]
             self.critic = nn.Sequential(*own)
 
     def act(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
