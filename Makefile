@@ -9,8 +9,9 @@ FULL := .venv/.full
 endif
 
 INSTALL := $(PYTHON) -m pip install --quiet --constraint .pins.txt --editable
+D3RLPY := d3rlpy==2.8.1 gym gym-notices structlog colorama dataclasses-json marshmallow==3.26.1 typing-inspect scikit-learn joblib threadpoolctl
 
-.PHONY: setup demo pages docs lint test test-all bench bench-defaults bench-systems bench-reliability bench-gpu bench-navigation bench-rooms bench-population bench-search bench-limits scores
+.PHONY: setup demo pages docs lint test test-all bench bench-defaults bench-systems bench-reliability bench-gpu bench-navigation bench-rooms bench-population bench-search bench-limits bench-logs scores
 
 setup: $(READY)
 
@@ -74,6 +75,11 @@ bench-search: $(READY)
 
 bench-limits: $(READY)
 	$(PYTHON) -m tests.bench.limits $(ARGS)
+
+# d3rlpy pins an older Gymnasium, so it goes in a folder of its own.
+bench-logs: $(FULL)
+	$(PYTHON) -m pip install --quiet --no-deps --upgrade --target .venv/peers $(D3RLPY)
+	PYTHONPATH=.venv/peers $(PYTHON) -m tests.bench.logs $(ARGS)
 
 scores: $(FULL)
 	$(PYTHON) -m tests.bench.scores $(ARGS)

@@ -12,14 +12,14 @@ from torchrl.objectives import LossModule
 
 from toolkit import InputError
 from toolkit.collect import Decisions
-from toolkit.config import Activation, RankSettings, RunConfig, setting
+from toolkit.config import Activation, DataSettings, Env, RankSettings, RunConfig, setting
 from toolkit.learn import Learner
 from toolkit.models import ActorCritic
 from toolkit.run import EachBatch, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(RunConfig, RankSettings):
+class Config(RunConfig, RankSettings, DataSettings):
     recipe = "bc"
     critic = False
     without = {
@@ -28,7 +28,7 @@ class Config(RunConfig, RankSettings):
         **dict.fromkeys(("burn_in", "critic_gain"), "it has no critic"),
     }
 
-    data: str | None = setting(None, "An .npz of observations and actions, or a Minari id.", changeable=True)
+    env: Env = "none"
     validation: float = setting(0.1, "The share of rows, from the end, that is held out.", least=0, most=0.9)
     minibatch: int = setting(128, "Rows in one update.", least=1)
     frames: int = setting(500_000, "Rows to train on, counting each every time.", least=1, changeable=True)
@@ -113,7 +113,8 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
         if model.log_std is not None:
             model.log_std.requires_grad_(False)  # it would shrink until what starts from it cannot explore
         size, sequence = config.envs * config.steps, config.sequence if model.is_recurrent else None
-        data = Decisions(config.data, model.spaces, size, config.validation, config.seed, run.ranks, sequence)
+        drawing = (size, config.validation, config.seed, run.ranks, sequence)
+        data = Decisions(config.data, model.spaces, *drawing, config.columns)
         loss = CloningLoss(model, config.entropy)
         updates = config.frames // (config.minibatch * run.ranks.size)
         learner = Learner(model, loss, config, updates=updates, ranks=run.ranks)

@@ -44,8 +44,8 @@ class Config(CostSettings, CollectorConfig, CriticSettings, RankSettings):
     epochs: int = setting(10, "Passes over each batch.", least=1, most=100_000, search="3:20")
     clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0, most=0.99)
     gae_lambda: float = setting(0.92, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
-    gain_p: float = setting(0.25, "The multiplier's share of the present excess of cost.", least=0)
-    gain_i: float = setting(0.03, "What each batch adds to it of that excess.", least=0)
+    gain_p: float = setting(1.0, "The multiplier's share of the present excess of cost.", least=0)
+    gain_i: float = setting(0.06, "What each batch adds to it of that excess.", least=0)
     gain_d: float = setting(0.5, "Its share of the cost's rise, which damps swings.", least=0)
     sequence: int = setting(
         16,
@@ -80,14 +80,14 @@ class Multiplier(nn.Module):
         excess, rise = (cost - config.cost_limit) / size, max(0.0, cost - usual) / size
         self.summed_excess.fill_(summed := max(0.0, summed + config.gain_i * excess))
         self.usual_cost.fill_(0.8 * usual + 0.2 * cost)
-        self.costs_seen += 1
+        self.costs_seen.add_(1)
         return max(0.0, summed + config.gain_p * excess + config.gain_d * rise)
 
     def scaled(self, costs: Tensor, done: Tensor, ranks: Ranks) -> Tensor:
         """So that the critic's two targets are of one size."""
         squares = returns_to_go(costs, done, self.config.gamma).double().square()
-        self.cost_squares += float(ranks.sum(squares.sum()))
-        self.steps += squares.numel() * ranks.size
+        self.cost_squares.add_(float(ranks.sum(squares.sum())))
+        self.steps.add_(squares.numel() * ranks.size)
         return (costs / (float(self.cost_squares / self.steps) ** 0.5 or 1.0)).clamp(-10, 10)
 
 

@@ -32,7 +32,7 @@ SHOWN = {
     "CollectorConfig": "acts_ahead",
     "OffPolicyConfig": "random_frames",
     "Run": "() frames epochs progress recent_return recent_figures evaluation set_env stop make_model "
-    "make_team make_agent track log batches",
+    "make_team make_agent read_log track log batches",
     "Hogwild": "() update_weights",
     "HogwildWorker": "frames progress log batches",
     "EnvSource": "() from_settings make",
@@ -51,6 +51,7 @@ SHOWN = {
     "Spaces": "keys width bounds options has_images action_spec",
     "Collector": "start collect update_weights close",
     "Decisions": "()",
+    "Rounds": "()",
     "Learner": "() compiled schedule samples step gradient apply",
     "Update": "() compiled __call__ backward",
     "Replay": "() frames extend samples sample",

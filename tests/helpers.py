@@ -52,14 +52,14 @@ def collect(config, batches=1, between=lambda model: None):
 
 
 def random_decisions(settings, file):
-    """An .npz for `bc`, of that env's spaces."""
+    """A log, of that env's spaces."""
     spaces = EnvSource.from_settings({"env_kwargs": {}} | settings).spaces
     parts = [("observations", leaf.path, leaf.space) for leaf in spaces.leaves]
     arrays = {}
     for name, path, space in parts + [("actions", *part) for part in spaces.action_parts]:
         (space := copy.deepcopy(space)).seed(0)
         arrays["/".join(map(str, (name, *path)))] = [space.sample() for _ in range(40)]
-    np.savez(file, **arrays, terminated=np.arange(40) % 7 == 6)
+    np.savez(file, **arrays, rewards=np.arange(40) % 3 - 1.5, terminated=np.arange(40) % 7 == 6)
     return file
 
 

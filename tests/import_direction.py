@@ -13,6 +13,7 @@ LAYERS = [
     ["recipes"],
     ["run"],
     ["collect", "learn"],
+    ["logs"],
     ["diagnosis", "envs", "models"],
     ["graphs", "parallel", "store"],
     ["config", "spaces"],

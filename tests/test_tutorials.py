@@ -119,6 +119,13 @@ def recorded_data(printed):
     assert float(re.search(r"Score: (\S+)", printed[3])[1]) > 8
 
 
+def from_a_log(printed):
+    found = json.loads(printed[2])
+    assert found["estimate_low"] > found["logged"]
+    empty, full = map(int, re.findall(r"\d+", printed[4]))
+    assert empty > 2 > full
+
+
 def navigation(printed):
     assert rows(Path("runs/rooms"))[-1]["episode_spl"] > rows(Path("runs/rooms"))[0]["episode_spl"]
     assert re.search("(?m)^held-out rooms ", printed[-2])
@@ -128,7 +135,7 @@ def navigation(printed):
 
 def at_a_small_budget(code, page):
     """Enough to learn something. The pages that are named run as they are."""
-    if page not in ("from-torchrl", "inventory", "recorded-data"):
+    if page not in ("from-torchrl", "inventory", "recorded-data", "from-a-log"):
         budget = {"seeds-and-comparison": "600", "new-algorithm": "600", "navigation": "100k"}.get(
             page, "12000"
         )

@@ -116,10 +116,14 @@ def test_a_healthy_run_gets_no_finding(tmp_path, name):
         "ppo_lagrangian": {"frames": 40_000, "wrappers": [Costly], "cost_limit": 20},
         "a2c": {"frames": 40_000, "gamma": 0.5},
         "reinforce": {"frames": 16_000, "ranks": 1},
+        "iql": {"frames": 100_000, "data": tmp_path / "tried.npz"},
         "bc": {"frames": 60_000, "data": tmp_path / "log.npz"},
     }.get(name, {"frames": 40_000})
     cues = np.tile([[-1.0, 0], [1, 0]], (99, 1))
     np.savez(tmp_path / "log.npz", observations=cues, actions=(cues[:, 0] > 0).astype(int))
+    tried = np.arange(len(cues)) // 2 % 2
+    outcomes = {"rewards": tried == (cues[:, 0] > 0), "terminated": np.ones(len(cues))}
+    np.savez(tmp_path / "tried.npz", observations=cues, actions=tried, **outcomes)
     result = recipe.train(recipe.Config(**{"env": env, "out": tmp_path / "run"} | settings))
     assert score(result) > (-1 if name == "td3" else 9.9)
     assert (toolkit.diagnose(result), result.finding) == (Diagnosis([], []), None)

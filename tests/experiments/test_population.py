@@ -96,7 +96,7 @@ def test_a_killed_population_ends_as_one_that_was_left_alone(number, cli, tmp_pa
 def test_a_copy_trains_with_its_new_rate_in_any_recipe(name, tmp_path):
     own = RECIPES.get(name, {"env": Relay, "collector": "inline"})
     own = own | {"lr_schedule": "constant"}
-    data = {"data": random_decisions(own, tmp_path / "data.npz")} if name == "bc" else {}
+    data = {"data": random_decisions(own, tmp_path / "data.npz")} if name in ("bc", "iql") else {}
     settings = (
         QUICK | own | data | {"frames": 6000 if name == "a3c" else 128, "log_every": 0, "preset": "none"}
     )

@@ -137,7 +137,9 @@ def test_a_time_limit_is_a_runs_whole_budget(tmp_path):
 @pytest.mark.parametrize("name", [*RECIPES, "mappo"])
 def test_every_recipe_has_ranges_that_it_accepts(name, tmp_path):
     recipe = open_recipe(name)
-    space = search_space(True, recipe.Config(), {"gamma"})
+    space = search_space(
+        True, recipe.Config(**{"env": "CartPole-v1"} if name in ("bc", "iql") else {}), {"gamma"}
+    )
     assert ("lr" in space, "gamma" in space) == (True, False)
     search = Search(space, Plan(recipe, None, {}, list(space)).trial, tmp_path, [1])
     assert len({config.lr for config in search._examples}) == 2
@@ -198,7 +200,7 @@ def test_every_recipe_sweeps_with_its_own_processes(tmp_path, recipe):
     settings = (
         QUICK | RECIPES[recipe] | {"ppo": {"collector": "async"}, "reinforce": {"ranks": 2}}.get(recipe, {})
     )
-    if recipe == "bc":
+    if recipe in ("bc", "iql"):
         settings["data"] = random_decisions(RECIPES[recipe], tmp_path.with_suffix(".npz"))
     [run] = toolkit.sweep(recipe, out=tmp_path, seeds=[4], **settings).runs
     assert (run["status"], summary(tmp_path / "seed-4")["recipe"]) == ("finished", recipe), run["error"]

@@ -121,7 +121,7 @@ def test_a_resume_is_exact_and_the_policy_deploys(tmp_path):
     first, second = (last_checkpoint(tmp_path / name) for name in ("whole", "parts"))
     torch.testing.assert_close(first["model_state_dict"], second["model_state_dict"], atol=0, rtol=0)
     assert np.shape(whole.policy.value([0])) == ()
-    assert toolkit.export(whole, tmp_path / "policy.pt2", also=["value"]).outputs["value"][0] == (1,)
+    assert toolkit.export(whole, tmp_path / "policy.pt2", also=["value"]).outputs["value"][0] == ()
 
 
 def test_best_is_the_best_that_kept_the_limit(tmp_path):

@@ -32,6 +32,7 @@ BASES = {
     "reinforce": {"ranks": 1},
     "threaded_ac": {"steps": 8, "minibatch": 16, "collector": "inline"},
     "bc": {"steps": 8, "minibatch": 8, "normalize": True},
+    "iql": {"steps": 8, "minibatch": 8, "layer_norm": False} | PLAIN,
     "sac": OFF_POLICY,
     "csac": OFF_POLICY
     | {
@@ -189,7 +190,9 @@ LEARNING = {
     "cost": ("wear", {}),
     "cost_limit": (99, {}),
     **dict.fromkeys(("gain_p", "gain_i"), (9, {})),
-    "gain_d": (9, {"frames": 160, "cost": "wear", "env": "MountainCarContinuous-v0"}),
+    "gain_d": (9, {"frames": 320, "cost_limit": 0, "seed": 2}),
+    "expectile": (0.95, {}),
+    "greed": (0, {}),
     "share": (False, {}),
     "critic": ("local", {}),
     "core_burn_in": (0, RECURRENT),
@@ -216,6 +219,7 @@ OWN = {
         "entropy": (0.5, {"env": "CartPole-v1"}),
         "stop_at": (-1e6, {"eval_every": 16}),
     },
+    "iql": FOR_REPLAY | {"stop_at": (-1e6, {"eval_every": 16})},
     "threaded_ac": {"collector": ("async", {})},
     "mappo": {"network": (Linear, {"critic": "local"}), "lr_schedule": ("constant", {})},
     "a3c": {"normalize_images": (True, {"env": "toolkit/Catch-v0", "lr": 1e-4})},
@@ -257,6 +261,7 @@ SHARED = {
     "config/test_config.py": "preset",
     "learn/test_replay.py": "replay_dir",
     "recipes/test_bc.py": "data lends_network",
+    "logs/test_reading.py": "columns",
     "run/test_figures.py": "info_sum best_by",
     "run/test_steering.py": "stop_on time_limit eval_env eval_env_kwargs",
 }
@@ -267,6 +272,7 @@ NOT_APPLICABLE = {
     *(("bc", name) for name in ("env_kwargs", "wrappers", "max_episode_steps", "targets", "critic_keys")),
     *(("bc", name) for name in ("shared_std", "log_std_scale", "scale_near_bounds")),
     *(("ppo_lagrangian", name) for name in ("network", "scene_heads", "targets")),  # towers alone
+    *(("iql", name) for name in ("env_kwargs", "wrappers", "max_episode_steps", "targets", "validation")),
     ("dqn", "critic_keys"),  # refused
     ("csac", "normalize_rewards"),  # refused
     ("td3", "targets"),  # the navigation task's actions are discrete
@@ -310,7 +316,9 @@ def train(tmp_path_factory):
             settings |= {"env": twice(settings["env"])} if recipe == "mappo" else {}
             settings["wrappers"] = [*settings.get("wrappers", ()), *[Costly] * ("cost_limit" in settings)]
             known = {name: value for name, value in settings.items() if name in settings_of(module.Config)}
-            known |= {"data": random_decisions(known, out.with_suffix(".npz"))} if recipe == "bc" else {}
+            known |= (
+                {"data": random_decisions(known, out.with_suffix(".npz"))} if recipe in ("bc", "iql") else {}
+            )
             module.train(module.Config(**known, out=out))
         return out
 

@@ -40,6 +40,8 @@ CASES = {
     "sac gru": SAC
     | {"core": "gru", "sequence": 2, "n_step": 2, "normalize": True, "normalize_rewards": True},
     "dqn lstm": SAC | {"env": "Taxi-v4", "core": "lstm", "sequence": 2, "n_step": 1, "priority": 0.5},
+    "sac logged": SAC,
+    "iql": {"steps": 4, "minibatch": 4},
     "bc": {"steps": 4, "minibatch": 4},
     "a2c gae": {"steps": 4},
     "a2c monte-carlo": {"returns": "monte-carlo"},
@@ -69,7 +71,11 @@ def test_a_run_and_its_resume_are_captured_with_no_tensor_on_the_wrong_device(
             "start",
             lambda own, target, jobs: start(own, functools.partial(on_pretend_gpu, target), jobs),
         )
-    data = {"data": random_decisions(SMALL, tmp_path / "data.npz")} if case == "bc" else {}
+    data = (
+        {"data": random_decisions(SMALL, tmp_path / "data.npz")}
+        if case in ("bc", "iql", "sac logged")
+        else {}
+    )
     with pretend_gpu() if card == "pretend" else contextlib.nullcontext():
         for more in ({}, {"frames": 64, "resume": True, "compile": "on", "cuda_graphs": True}):
             result = recipe.train(recipe.Config(**SMALL | CASES[case] | data | more, out=tmp_path))

@@ -16,7 +16,7 @@ from tests.tiny_envs import Awkward
 from toolkit.errors import WorkerFailed
 from toolkit.parallel import group, isolation
 from toolkit.recipes import a3c, ppo, threaded_ac
-from toolkit.run import saver, writer
+from toolkit.run import judging, saver
 from toolkit.run.state import RunState
 
 slow = pytest.mark.slow
@@ -136,9 +136,9 @@ def test_a_file_that_cannot_be_written_gets_one_line(cli, tmp_path):
 
 @slow
 def test_the_other_ranks_wait_for_rank_0_however_long_it_evaluates(tmp_path, monkeypatch):
-    play, waits = writer.play_episodes, [37]  # rank 0 itself waits 30 s more than the timeout
+    play, waits = judging.play_episodes, [37]  # rank 0 itself waits 30 s more than the timeout
     monkeypatch.setattr(
-        writer, "play_episodes", lambda *given: time.sleep(waits.pop() if waits else 0) or play(*given)
+        judging, "play_episodes", lambda *given: time.sleep(waits.pop() if waits else 0) or play(*given)
     )
     assert ppo.train(small_config(ranks=2, env_timeout=5, eval_every=64, out=tmp_path)).frames == 128
 

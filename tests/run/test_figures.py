@@ -93,7 +93,7 @@ def test_best_by_picks_best_pt_also_across_a_resume(tmp_path, monkeypatch, capsy
         mean, stock = next(scores)
         return {"episodes": 1, "return_mean": mean, "return_std": 0.0, "length_mean": 3.0, "stock": stock}
 
-    monkeypatch.setattr("toolkit.run.writer.play_episodes", play)
+    monkeypatch.setattr("toolkit.run.judging.play_episodes", play)
     for budget in (64, 96):
         train(tmp_path, frames=budget, eval_every=32, best_by=best_by, resume=True)
     assert torch.load(tmp_path / "best.pt")["frames"] == frames

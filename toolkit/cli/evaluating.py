@@ -47,7 +47,9 @@ def eval_command(arguments: Sequence[str]) -> None:
         Setting("episodes", int, 10, "How many episodes to play.", least=1),
         Setting("json", bool, False, "Print one JSON object."),
         Setting("device", str, "cpu", "auto, cpu, cuda or cuda:N."),
-        Setting("record", str | None, None, "Write the steps to this .npz file, which bc can clone."),
+        Setting("record", str | None, None, "Write the steps to this .npz file, which --data reads."),
+        Setting("data", str | None, None, "Estimate the return from this log, and play nothing."),
+        Setting("columns", dict[str, Any], {}, "That table's columns. By default as in the run."),
         *run_settings("info_sum"),
     ]
     run, given = parse_command("eval", "RUN", [*settings, *_PLAYING], arguments)
@@ -58,7 +60,8 @@ def eval_command(arguments: Sequence[str]) -> None:
     if as_json:
         return print(json.dumps(scores))
     print(f"Score: {score_text(scores)}")
-    print(_table(scores))
+    if "return_mean" in scores:
+        print(_table(scores))
 
 
 def _table(scores: dict[str, Any]) -> str:

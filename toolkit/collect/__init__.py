@@ -1,7 +1,7 @@
 """Ways to collect batches, behind one small protocol."""
 
 from toolkit.collect.choice import episode_collector, make_collector, replay_collector
-from toolkit.collect.dataset import Decisions
+from toolkit.collect.dataset import Decisions, Rounds
 from toolkit.collect.protocol import Collected, Collector
 from toolkit.config.bases import CollectorConfig, TeamConfig, WorkerConfig
 from toolkit.config.groups import CollectorName
@@ -12,6 +12,7 @@ __all__ = [
     "CollectorConfig",
     "CollectorName",
     "Decisions",
+    "Rounds",
     "TeamConfig",
     "WorkerConfig",
     "episode_collector",

@@ -1,14 +1,16 @@
 """Logged observations and actions, in place of a collector."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict
 
-from toolkit.collect.dataset_files import read_rows
 from toolkit.collect.protocol import Collected
 from toolkit.errors import InputError
+from toolkit.logs.log import read_decisions
 from toolkit.parallel import Ranks
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.spaces import Spaces
@@ -31,8 +33,9 @@ class Decisions:
         seed: int,
         ranks: Ranks | None = None,
         sequence: int | None = None,
+        columns: Mapping[str, Any] | None = None,
     ) -> None:
-        rows = read_rows(data, spaces, with_starts=bool(sequence))
+        rows = read_decisions(data, columns or {}, spaces, with_starts=bool(sequence))
         held = math.ceil(validation * len(rows))
         if held >= len(rows):
             raise InputError(f"--data {data} has {len(rows)} rows, and none is left beside --validation.")
@@ -71,6 +74,25 @@ class Decisions:
             generator = np.random.default_rng(derive_seed(self._seed, Stream.REPLAY, lap))
             self._order = (lap, generator.permutation(self._choices))
         return self._order[1]
+
+
+class Rounds:
+    """A collector for a recipe that draws from a log. Each batch is empty, and counts as `size` frames."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def start(self, frames: int, positions: object = None) -> None:
+        """Nothing has a place to go back to."""
+
+    def collect(self) -> Collected:
+        return Collected(TensorDict({}, [0]), self._size, [], {}, restored=True)
+
+    def update_weights(self) -> None:
+        """Nothing acts."""
+
+    def close(self) -> None:
+        """Nothing is open."""
 
 
 def _sequences(rows: TensorDict, numbers: np.ndarray, length: int) -> TensorDict:

@@ -7,6 +7,7 @@ from toolkit.config.groups import CostSettings, Env, RankSettings
 from toolkit.config.learning_groups import (
     Activation,
     CriticSettings,
+    DataSettings,
     NormalizerSettings,
     Optimizer,
     OptimizerSettings,
@@ -17,6 +18,7 @@ __all__ = [
     "AgentConfig",
     "CostSettings",
     "CriticSettings",
+    "DataSettings",
     "Env",
     "NormalizerSettings",
     "Optimizer",

@@ -13,6 +13,7 @@ from toolkit.config.groups import (
 )
 from toolkit.config.learning_groups import (
     Activation,
+    DataSettings,
     LayerSettings,
     NetworkSettings,
     OptimizerSettings,
@@ -86,7 +87,9 @@ class OffPolicyConfig(AgentConfig, ReplaySettings, PrecisionSettings, VarianceSe
 
 
 @dataclass(frozen=True, kw_only=True)
-class QLearningConfig(OffPolicyConfig, LayerSettings, OptimizerSettings, NavigationSettings, RankSettings):
+class QLearningConfig(
+    OffPolicyConfig, LayerSettings, OptimizerSettings, NavigationSettings, RankSettings, DataSettings
+):
     """An `OffPolicyConfig` with the flags of the network, the optimiser and ranks, as `sac` has them.
 
     Its recipe builds networks with `perceptron`, and calls `make_optimizer` and `add_features`.
@@ -123,6 +126,10 @@ class QLearningConfig(OffPolicyConfig, LayerSettings, OptimizerSettings, Navigat
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.data and (self.priority or self.info_keys):
+            raise InputError(
+                "A log's steps have no priorities and no info. Leave out --priority and --info-keys."
+            )
         if self.core == "mlp":
             return
         if self.minibatch % self.sequence:

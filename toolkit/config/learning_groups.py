@@ -231,3 +231,21 @@ class ReplaySettings(Group):
     replay_dir: str | None = setting(
         None, "Keep the replay memory on disk, in this folder.", changeable=True, role="incidental"
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(Group):
+    """For a recipe that reads a log."""
+
+    _title = "Log"
+
+    data: str | None = setting(
+        None,
+        "A log: .npz, CSV, Parquet or a Minari id. With an env's frames, it is half of each minibatch.",
+        changeable=True,
+    )
+    columns: dict[str, Any] = setting(
+        {},
+        "A table's columns, as in observations=a,b action=c reward=d episode=e.",
+        ignored=lambda config, run: not config.data and "there is no --data",
+    )

@@ -32,5 +32,6 @@ def upgraded(config_class: type, stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def lends_network(stored: Mapping[str, Any]) -> bool:
     """Whether a run that starts from this one takes its network settings."""
-    was_a_clone = {"data", "validation"} <= stored.keys()  # in format 1, only `bc` and its copies had both
+    # In format 1, only `bc` and its copies had both.
+    was_a_clone = {"data", "validation"} <= stored.keys() and is_from_an_earlier_release(stored)
     return bool(stored.get("lends_network", was_a_clone))

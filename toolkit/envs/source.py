@@ -26,6 +26,8 @@ from toolkit.parallel.isolation import close_all, env_code, process_kept, return
 from toolkit.spaces import Spaces
 from toolkit.spaces.joint import TeamSpaces
 
+NO_ENV = "none"
+
 
 class EnvSource(EnvBuilder):
     """Makes envs from a Gymnasium id, `module:Id`, `module:callable`, `file.py:callable` or a callable.
@@ -99,6 +101,10 @@ class EnvSource(EnvBuilder):
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any], *, only_plays: bool = False) -> "EnvSource":
         """The env that a config's values describe. If it `only_plays`, one copy at a time will do."""
+        if settings["env"] == NO_ENV:
+            raise InputError(
+                "This needs an env to play in. Name one with --env, or give `toolkit eval` --data."
+            )
         names = settings_of(NavigationSettings).keys()
         navigation = {name: settings[name] for name in names if settings.keys() >= names and settings[name]}
         options = {name: settings[name] for name in settings_of(EnvSettings) if name in settings}

@@ -19,6 +19,7 @@ def facts_of(checkpoint: Checkpoint, opset: int | None) -> dict[str, str]:
         "action_space": spaces["action"],
         "wrappers": _wrappers(settings),
     }
+    tables |= {"columns": checkpoint["columns"]} if checkpoint["columns"] else {}
     facts = {"env": _without_folders(str(settings["env"])), "recipe": str(checkpoint["recipe"])}
     facts |= {name: json.dumps(_as_json(table)) for name, table in tables.items()}
     return facts | ({"opset": str(opset)} if opset else {})

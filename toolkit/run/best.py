@@ -27,6 +27,13 @@ class Best:
             self._counters.best_return, self._counters.best_figure = scores["return_mean"], figure
         return is_best
 
+    def take_estimate(self, estimate: float | None) -> bool:
+        """The same for a run that has no env."""
+        best = self._counters.best_figure
+        if is_best := estimate is not None and (best is None or estimate >= best):
+            self._counters.best_figure = estimate
+        return is_best
+
     def _figure(self, scores: dict[str, Any]) -> float | None:
         """What `best_by` names, so that more is better. None leaves the choice to the return."""
         wanted = self._best_by

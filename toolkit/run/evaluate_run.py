@@ -5,9 +5,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from toolkit.config.fields import Setting
+from toolkit.config.toml import from_stored
+from toolkit.errors import InputError
+from toolkit.logs.fitted_q import estimate
+from toolkit.logs.log import read_log
+from toolkit.logs.tables import is_table
 from toolkit.parallel.isolation import process_kept
 from toolkit.run.evaluation import play_episodes
-from toolkit.run.loading import Code, open_to_play, with_own_code
+from toolkit.run.loading import Code, open_to_play, stored_model, with_own_code
 from toolkit.run.recorded_steps import Recording
 from toolkit.run.threads import torch_threads
 from toolkit.store.folder import open_checkpoint
@@ -33,11 +38,17 @@ def evaluate(
     trust_code: bool = False,
     info_sum: Sequence[str] | None = None,
     record: str | Path | None = None,
+    data: str | Path | None = None,
+    columns: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Play a stored policy, greedily unless `sample`, in the run's evaluation env or the one given.
 
     `run` may also be a `Result`. Returns `episodes`, `return_mean`, `return_std`, `length_mean`, `returns`,
-    and the mean of each of the episodes' figures. `record` is an .npz file for the steps, which `bc` reads.
+    and the mean of each of the episodes' figures. `record` is an .npz file for the steps, as a log.
+
+    With a log as `data`, nothing is played. It returns the `estimate` of the discounted return, with
+    `estimate_low` and `estimate_high`, beside the `logged` one and the `untried` share of the policy's
+    actions. Where the log cannot support an estimate, that is None, and `why_not` says why.
     """
     episodes = Setting("episodes", int, None, least=1, most=1_000_000).check(episodes)
     changes: dict[str, Any] = {
@@ -50,6 +61,16 @@ def evaluate(
     changes |= {"wrappers": wrappers, "network": network, "encoder": encoder, "info_sum": info_sum}
     changes, trust_code = with_own_code(run, changes, trust_code)
     stored = open_checkpoint(run, checkpoint)
+    if data is not None:
+        if record or env:
+            raise InputError("--data judges the policy from a log alone. Leave out --env and --record.")
+        model, settings = (
+            stored_model(stored, run, device, changes, trust_code),
+            from_stored(stored["config"]),
+        )
+        chosen = stored["columns"] | dict(columns or {}) if is_table(str(data)) else columns or {}
+        with torch_threads(1):
+            return estimate(model, read_log(str(data), chosen, model.spaces), settings["gamma"], sample, seed)
     model, source, settings = open_to_play(stored, run, changes, device, trust_code)
     recording = Recording(record, source.spaces) if record else None
     with process_kept(), torch_threads(settings["threads"] or 1):

@@ -7,11 +7,14 @@ import numpy as np
 
 from toolkit.config.base import BaseConfig
 from toolkit.config.groups import CostSettings
-from toolkit.config.learning_groups import TeamSettings
+from toolkit.config.learning_groups import DataSettings, TeamSettings
 from toolkit.envs import EnvSource
 from toolkit.envs.info_numbers import entries
+from toolkit.envs.source import NO_ENV
 from toolkit.envs.vector import make_batch
 from toolkit.errors import InputError, notice, suggest
+from toolkit.logs.stand_in import stand_in
+from toolkit.logs.tables import is_table, layout_of
 from toolkit.models.distribution import uniform_actions
 from toolkit.parallel.isolation import env_code, process_kept
 from toolkit.parallel.watchdog import beat
@@ -25,6 +28,20 @@ from toolkit.store.folder import RunFolder
 from toolkit.store.migrations import migrate_folder
 
 _STEPS_TO_SEE_A_COST = 2_000
+
+
+def env_of(config: BaseConfig) -> EnvSource:
+    if config.env == NO_ENV and isinstance(config, DataSettings):
+        if not config.data:
+            raise InputError("Name a log with --data. `toolkit eval RUN --record FILE` makes one.")
+        return stand_in(config)
+    return EnvSource.from_settings(vars(config))
+
+
+def columns_of(config: BaseConfig) -> dict[str, Any]:
+    if isinstance(config, DataSettings) and config.data and is_table(config.data):
+        return layout_of(config.data, config.columns)
+    return {}
 
 
 def require_kind(config: BaseConfig, env: EnvSource) -> None:

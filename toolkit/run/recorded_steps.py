@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from toolkit.collect.dataset_files import array_name
 from toolkit.envs.batch import Step
 from toolkit.errors import InputError
 from toolkit.files import replacing, user_path
+from toolkit.logs.files import array_name
 from toolkit.memory_limit import require_memory
 from toolkit.spaces import MASK, Arrays, Spaces
 
@@ -35,6 +35,7 @@ class Recording:
             require_memory(needed, "The recording", "Lower --episodes")
         spaces = self._spaces
         columns = {array_name("observations", leaf.path): seen[leaf.key] for leaf in spaces.leaves}
+        columns |= {array_name("next_observations", x.path): step.observations[x.key] for x in spaces.leaves}
         columns |= {array_name("actions", path): own for path, own in spaces.action_columns(actions).items()}
         columns |= {"rewards": step.rewards, "terminated": step.terminated, "truncated": step.truncated}
         columns |= {MASK: seen[MASK]} if spaces.masked else {}
@@ -42,7 +43,10 @@ class Recording:
             self._playing[row].append({name: np.array(column[row]) for name, column in columns.items()})
 
     def end_episodes(self) -> None:
-        self._steps += [step for row in sorted(self._playing) for step in self._playing.pop(row)]
+        for row in sorted(self._playing):
+            last = (steps := self._playing.pop(row))[-1]
+            last["truncated"] = last["truncated"] | ~last["terminated"]  # evaluation may have cut it
+            self._steps += steps
 
     def write(self) -> None:
         arrays = {name: np.stack([step[name] for step in self._steps]) for name in self._steps[0]}

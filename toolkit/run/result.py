@@ -43,7 +43,8 @@ class Result:
 
     def __str__(self) -> str:
         score = score_text(self.evaluation)
-        own = [f"{k} {v:.4g}" for k, v in self.evaluation.items() if k not in _USUAL and "/" not in k]
+        played = self.evaluation if "return_mean" in self.evaluation else {}
+        own = [f"{k} {v:.4g}" for k, v in played.items() if k not in _USUAL and "/" not in k]
         ending = f"{self.status.capitalize()} at {self.frames:,} frames in {self.wall_s:.0f} s"
         figures = [f"Figures: {', '.join(own)}"] if own else []
         found = [*self._about_limits(), *[f"Finding: {self.finding}"] * bool(self.finding)]
@@ -80,4 +81,12 @@ class Result:
 
 def score_text(scores: Mapping[str, Any]) -> str:
     """In significant digits, because returns may be in any units."""
+    if not scores:
+        return "none, as there is no env"
+    if "return_mean" not in scores:
+        logged = "The log earned {logged:.4g}, at a discount of {gamma:g}".format(**scores)
+        if scores["estimate"] is None:
+            return f"no estimate, because {scores['why_not']}. {logged}"
+        found = "estimated at {estimate:.4g} ({estimate_low:.4g} to {estimate_high:.4g})".format(**scores)
+        return f"{found}. {logged}, and has hardly tried {scores['untried']:.0%} of the policy's actions"
     return "{return_mean:.5g} ± {return_std:.5g} over {episodes} episodes".format(**scores)

@@ -15,10 +15,11 @@ from toolkit.collect import Collected, Collector
 from toolkit.config.base import BaseConfig, without_effect
 from toolkit.config.criteria import criterion
 from toolkit.diagnosis import main_finding
-from toolkit.envs import EnvSource
+from toolkit.envs.source import NO_ENV
 from toolkit.errors import InputError, notice
 from toolkit.graphs import around_compiling
 from toolkit.graphs.gpu import upload
+from toolkit.logs.log import read_log, split_episodes
 from toolkit.models import ActorCritic, Agent, Team, TensorDictAgent
 from toolkit.parallel.isolation import process_kept, return_to_start_folder, seed_globals
 from toolkit.parallel.seeds import Stream, derive_seed
@@ -38,7 +39,7 @@ from toolkit.run.state import RunState
 from toolkit.run.stopping import Stopping
 from toolkit.run.targets import copy_to_targets
 from toolkit.run.threads import Threads
-from toolkit.run.warm_start import warm_start
+from toolkit.run.warm_start import take_critics, warm_start
 from toolkit.run.wiring import NormalizerCheck, check_wiring, with_companions
 from toolkit.run.writer import Writer
 from toolkit.store.checkpoint import ENV_TRANSFORMS, Checkpoint
@@ -72,12 +73,14 @@ class Run:
         self._group = placement.make_group(config)
         self.ranks = self._group.ranks
         best_device = pick_device(config.device)  # first, because trying the env may take long
-        self.env = EnvSource.from_settings(vars(config))
+        self.env = opening.env_of(config)
+        self._held_out: TensorDict | None = None
         opening.require_kind(config, self.env)
         self.device = placement.own_device(config, best_device, self.env.spaces, self._group)
         require_room(config, self.env.spaces, self.env.steps_as_one)
         self._evaluation_env = evaluation_env(config, self.env) if self.ranks.rank == 0 else self.env
         self._state = RunState(config)
+        self._state.columns = opening.columns_of(config)
         self._origin = Origin(config, sys._getframe(1), self.env)
         self._signals = Signals()
         self._collecting = Collecting(self.env.is_exclusive, getattr(config, "worker_restarts", 0))
@@ -152,6 +155,17 @@ class Run:
         spaces, private = self.env.spaces, self.env.facts.privileged_keys
         return building.make_agent(self._config, spaces, make_policy, arguments, private).to(self.device)
 
+    def read_log(self, validation: float = 0.0) -> TensorDict:
+        """The transitions in `--data`, for a `Replay`.
+
+        With no env, that share of the episodes is held out, and evaluation estimates the return from them.
+        """
+        config: Any = self._config
+        log = read_log(config.data, config.columns, self.env.spaces)
+        if self.env.name == NO_ENV:
+            log, self._held_out = split_episodes(log, validation)
+        return log
+
     def track(self, *, model: Agent, learner: Any = None, **others: Any) -> None:
         """Save these in every checkpoint, and restore them now on resume. Each has a `state_dict`.
 
@@ -169,6 +183,7 @@ class Run:
         self._state.track(parts, self._fetch_page, functools.partial(check_wiring, parts, self.ranks))
         if self._config.init_from and not self._state.is_resumed:
             warm_start(model, self._config.init_from, self.env, report=self.ranks.rank == 0)
+            take_critics(parts.get("loss"), self._config.init_from, report=self.ranks.rank == 0)
             copy_to_targets(parts.values())
 
     def log(self, metrics: Mapping[str, Any] | None = None, **named: Any) -> None:
@@ -298,6 +313,7 @@ class Run:
             self._evaluation_env,
             self._signals,
             self._collecting,
+            self._held_out,
         )
         try:
             writer = Writer(*parts, is_over=self._ending.uses_batches and self._is_over())

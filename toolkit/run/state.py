@@ -62,6 +62,7 @@ class RunState:
         self.tracked: dict[str, Any] = {}
         self.starts: list[Start] = []
         self.probe: Probe = {}
+        self.columns: dict[str, Any] = {}  # of a table in --data
         self.random_play: dict[str, Any] | None = None
         self._stored: Checkpoint | None = None
         self._as_made: Numbers = {}  # of the tracked parts, before any were loaded
@@ -80,6 +81,11 @@ class RunState:
                     f"This run has {flag(name)} {before}, which cannot change to {self.settings[name]} on "
                     "resume. Leave it out, or start a new run in another --out."
                 )
+        if self.columns and checkpoint["columns"] not in ({}, self.columns):
+            raise InputError(
+                f"--data has {self.columns}, and this run was trained on {checkpoint['columns']}."
+            )
+        self.columns = self.columns or checkpoint["columns"]
         self.counters = Counters(
             **{field.name: checkpoint[field.name] for field in dataclasses.fields(Counters)}
         )
@@ -180,6 +186,7 @@ class RunState:
             "as_made": self._as_made,
             "starts": self.starts,
             "probe": self.probe,
+            "columns": self.columns,
             "random_play": self.random_play,
             "positions": storable(self.positions, "positions"),
             "env_changes": storable(self.env_changes, "set_env"),

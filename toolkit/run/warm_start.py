@@ -16,7 +16,10 @@ from toolkit.models.architecture import action_scale
 from toolkit.models.networks.layers import weighted_layers
 from toolkit.models.networks.towers import Towers
 from toolkit.run.loading import restore_transforms, stored_model
+from toolkit.store.checkpoint import Checkpoint
 from toolkit.store.folder import open_checkpoint
+
+_CRITICS = "qvalue_network_params."
 
 
 def warm_start(model: Agent, run: str, env: EnvSource, report: bool) -> None:
@@ -58,8 +61,31 @@ def warm_start(model: Agent, run: str, env: EnvSource, report: bool) -> None:
     }
     if report:
         notice("\n".join(f"{title}: {', '.join(names)}" for title, names in lists.items() if names))
-        if isinstance(model, TensorDictAgent):
+        if isinstance(model, TensorDictAgent) and not _critics_of(checkpoint):
             notice("What only the loss holds, such as a critic of sac, td3 or csac, starts afresh.")
+
+
+def take_critics(loss: Any, run: str, report: bool) -> None:
+    """Those that `iql` learnt from a log, if all of them fit."""
+    if not (theirs := _critics_of(open_checkpoint(run))):
+        return
+    ours = {
+        k: v
+        for k, v in (loss.state_dict() if loss else {}).items()
+        if k.startswith(_CRITICS) and isinstance(v, Tensor)
+    }
+    if fits := {k: v.shape for k, v in ours.items()} == {k: v.shape for k, v in theirs.items()}:
+        for name, tensor in ours.items():
+            tensor.detach().copy_(theirs[name])
+    if report:
+        notice(f"Its critics {'are loaded too' if fits else 'do not fit, so these start afresh'}.")
+
+
+def _critics_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    loss = checkpoint["tracked"].get("loss", {})
+    if not any(str(name).startswith("value_network_params.") for name in loss):
+        return {}
+    return {name: own for name, own in loss.items() if name.startswith(_CRITICS) and isinstance(own, Tensor)}
 
 
 def _require_same_scales(model: ActorCritic, theirs: Mapping[str, Any], run: str) -> None:

@@ -5,16 +5,17 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from tensordict import TensorDict
+
 from toolkit.config.base import BaseConfig
 from toolkit.config.criteria import criterion
 from toolkit.config.fields import settings_of
 from toolkit.envs import EnvSource
 from toolkit.envs.source import env_name
 from toolkit.errors import CannotWrite, notice
-from toolkit.run.best import SHORTER_NAMES, Best
 from toolkit.run.collecting import Collecting
 from toolkit.run.curves import draw_curves
-from toolkit.run.evaluation import may_play_randomly, play_episodes, random_play
+from toolkit.run.judging import Judge
 from toolkit.run.loggers import Dashboard
 from toolkit.run.progress import Progress
 from toolkit.run.saver import Saver
@@ -36,24 +37,20 @@ class Writer:
         env: EnvSource,
         signals: Signals,
         collecting: Collecting,
+        held_out: TensorDict | None,
         is_over: bool,
     ) -> None:
-        """`env` is the one to evaluate in. `is_over` says that no batch is left to train on."""
+        """`env` is the one to evaluate in, or else `held_out` is. `is_over` says that no batch is left."""
         self._config, self._folder, self._state, self._signals = config, folder, state, signals
-        self._env, self._collecting = env.for_evaluation(config.eval_max_episode_steps), collecting
+        self._collecting = collecting
         self._evaluation: tuple[int, dict[str, Any]] | None = None
         frames, summary = state.counters.frames, folder.read_summary() or {}
         is_done = is_over and summary.get("status") in ("finished", "solved") and summary["frames"] == frames
         # A run that has ended keeps its summary until there is a new one to put in its place.
         self._ending = summary if is_done else None
         self.has_ended = False
-        if (best := folder.best_scores())[0] is not None:  # it may be newer than the checkpoint
-            state.counters.best_return, state.counters.best_figure = best
-        self._best, self._saver = (
-            Best(config.best_by, state.counters),
-            Saver(folder, state, _facts(config, env)),
-        )
-        self._owes_random_play = state.random_play is None and may_play_randomly(config, env)
+        self._judge = Judge(config, folder, state, env, held_out)
+        self._saver = Saver(folder, state, _facts(config, env))
         self._next_drawing = time.monotonic() + _SECONDS_BETWEEN_DRAWINGS
         if not is_done:
             self._saver.write_summary("running")  # first, because it marks the folder as a run's
@@ -137,28 +134,14 @@ class Writer:
         self._dashboard.close(failed=error is not None)
 
     def _evaluate(self) -> dict[str, Any]:
-        config, state, counters = self._config, self._state, self._state.counters
+        counters = self._state.counters
         if self._evaluation is None or self._evaluation[0] != counters.frames:
             self._collecting.pause()
             with self._signals.interruptible():
-                scores = play_episodes(
-                    state.model,
-                    self._env,
-                    config.eval_episodes,
-                    config.seed,
-                    config.eval_sample,
-                    self._folder.paths,
-                    config.env_timeout,
-                )
-                if self._owes_random_play:
-                    state.random_play, self._owes_random_play = random_play(config, self._env), False
+                scores = self._judge.scores()
             self._evaluation, counters.owed_since = (counters.frames, scores), None
-            # Names with a slash break a figure down by task, and are left to the summary.
-            names = [name for name in scores if name not in ("returns", "episodes") and "/" not in name]
-            state.metrics.add({f"eval_{SHORTER_NAMES.get(name, name)}": scores[name] for name in names})
-            counters.eval_return = scores["return_mean"]
-            if self._best.take(scores):
-                write_checkpoint(self._folder.best, state.capture())
+            if self._judge.take(scores):
+                write_checkpoint(self._folder.best, self._state.capture())
         return self._evaluation[1]
 
     def _write_row(self) -> None:

@@ -41,7 +41,7 @@ _OLD_MOMENTS = re.compile(
 def migrate(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint in the present layout. Its `format_version` still says what it was written in."""
     new = _from_format_1(checkpoint) if checkpoint["format_version"] == 1 else checkpoint
-    return {"starts": [], "probe": {}, "random_play": None, "eval_keeps_limits": True} | new
+    return {"starts": [], "probe": {}, "columns": {}, "random_play": None, "eval_keeps_limits": True} | new
 
 
 def migrate_folder(folder: Path, format_version: int) -> None:

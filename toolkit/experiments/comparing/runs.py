@@ -127,7 +127,7 @@ def _read(folder: RunFolder) -> StoredRun:
         summary = json.loads(folder.summary.read_bytes())
         recipe, status, final = str(summary["recipe"]), str(summary["status"]), summary["evaluation"]
         evaluations = [row["eval_return"] for row in rows if "eval_return" in row]
-        if final and is_number(final["return_mean"]):
+        if final and is_number(final.get("return_mean")):
             evaluations[-1:] = [final["return_mean"]]
         declared = _declared(recipe)
         roles = {name: own.role for name, own in settings_of(declared).items()} | summary.get("roles", {})

@@ -10,9 +10,9 @@ import torch
 from toolkit.config.base import BaseConfig
 from toolkit.config.fields import Setting, settings_of
 from toolkit.config.literals import parse_literal
-from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice, suggest
 from toolkit.experiments.comparing.grouping import shown
+from toolkit.run.opening import env_of
 
 
 class Range(NamedTuple):
@@ -59,7 +59,7 @@ def search_space(asked: Any, config: BaseConfig, fixed: Collection[str]) -> dict
 
 def _main_settings(config: BaseConfig, fixed: set[str]) -> list[str]:
     """Those with a range, which the user has left open and which have an effect on this env."""
-    run = SimpleNamespace(env=EnvSource.from_settings(vars(config)), device=torch.device("cpu"))
+    run = SimpleNamespace(env=env_of(config), device=torch.device("cpu"))
     ranged = [own for own in settings_of(type(config)).values() if own.search and own.name not in fixed]
     if not (names := [own.name for own in ranged if not (own.ignored and own.ignored(config, run))]):
         raise InputError(

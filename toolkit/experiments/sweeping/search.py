@@ -108,6 +108,8 @@ class Search:
                     trial.status = "pruned"
                     trial.stop()
                     break
+        if trial.status == "finished" and trial.score is None:
+            trial.status, trial.error = "failed", "It has no score to compare. Give an --env."
         if trial.status != "running":
             score = trial.score if trial.status == "finished" else None
             self._study.tell(asked, score, optuna.trial.TrialState[_STATES[trial.status]])

@@ -134,7 +134,7 @@ class Trial:
             )
             has_had_its_frames = summary["status"] in endings and summary["frames"] >= self.budget
             if self.is_solved or has_had_its_time or has_had_its_frames:
-                self.score = float(summary["evaluation"]["return_mean"])
+                self.score = summary["evaluation"].get("return_mean", summary["evaluation"].get("estimate"))
                 return True
         return False
 

@@ -1,5 +1,6 @@
 """The replay memory of the off-policy recipes."""
 
+import functools
 import math
 import os
 import shutil
@@ -24,6 +25,7 @@ from toolkit.learn.replay.sequences import Sequences, sequence_errors
 from toolkit.learn.replay.steps import PLAYED, REWARD, TERMINATED, Steps, after
 from toolkit.learn.replay.transitions import Transitions
 from toolkit.learn.replay.value_bound import ValueBound
+from toolkit.logs.log import read_log
 from toolkit.memory_limit import require_memory
 from toolkit.models import TensorDictAgent
 from toolkit.models.moments import BoundedReturns
@@ -35,7 +37,7 @@ from toolkit.store.pages import Pages
 
 # A draw costs as much as a small compiled update, so many minibatches are drawn at once.
 _DRAWN_BYTES, _DRAWN_BY_PRIORITY = 4 << 20, 8
-_PAGE_BYTES, _MOST_SPARE_ROWS = 4 << 20, 4096
+_PAGE_BYTES, _MOST_SPARE_ROWS, _LOGGED_AT_ONCE = 4 << 20, 4096, 4096
 
 
 class Replay:
@@ -44,14 +46,35 @@ class Replay:
     It follows all of an `OffPolicyConfig`: n-step returns, priorities, hindsight goals and where it lives.
     An agent with a `--core` gets sequences, and other agents single steps.
     With `ranks`, each holds the frames of all and draws its own samples, so a checkpoint loses none.
+
+    With `--data`, every second step that it gives is from that log. Given a `log`, it holds that alone.
     """
 
     bulky = True  # a run saves it with its checkpoints, but does not copy it between them
 
     def __init__(
-        self, agent: TensorDictAgent, config: OffPolicyConfig, env: EnvSource, ranks: Ranks | None = None
+        self,
+        agent: TensorDictAgent,
+        config: OffPolicyConfig,
+        env: EnvSource,
+        ranks: Ranks | None = None,
+        log: TensorDict | None = None,
     ) -> None:
         self._config, self._ranks, self._agent = config, ranks or Ranks(), agent
+        self._is_fixed, self._logged = log is not None, None
+        rows = (
+            config.replay_size if log is None else len(log) + config.frame_stack * int(log["is_init"].sum())
+        )
+        self._allocate(rows, env)
+        if log is not None:
+            self._hold(log)
+        elif isinstance(config, QLearningConfig) and config.data:
+            self._logged = Replay(
+                agent, config, env, ranks, read_log(config.data, config.columns, agent.spaces)
+            )
+
+    def _allocate(self, size: int, env: EnvSource) -> None:
+        config, agent = self._config, self._agent
         spaces, depth = agent.spaces, config.frame_stack
         self._frame_bytes = spaces.frame_bytes
         self._row_bytes = _row_bytes(agent, config)
@@ -59,10 +82,8 @@ class Replay:
         # Spare rows let a run that stops within a batch save the memory as it was before.
         spare = min(page_rows, _MOST_SPARE_ROWS) + config.envs * config.steps * self._ranks.size
         self._folder = str(user_path(config.replay_dir).absolute()) if config.replay_dir else None
-        _require_room(
-            config.replay_size, (config.replay_size + spare) * self._row_bytes, self._folder, self._ranks
-        )
-        log = self._log = Log(config.replay_size, spare, depth, self._folder)
+        _require_room(size, (size + spare) * self._row_bytes, self._folder, self._ranks)
+        log = self._log = Log(size, spare, depth, self._folder)
         self._paging, self._steps = Paging(log, page_rows), Steps(agent, log, depth)
         wide = [*self._steps.observed, *self._steps.actions]
         self._gatherer = Gatherer(log, wide, agent.device, config.pin_memory)
@@ -98,7 +119,7 @@ class Replay:
             steps = {key: column.reshape(-1, *column.shape[2:]) for key, column in steps.items()}
         else:
             steps = {key: column[played] for key, column in steps.items()}
-        if len(shares := self._ranks.gather(steps)) > 1:
+        if not self._is_fixed and len(shares := self._ranks.gather(steps)) > 1:
             steps = {key: np.concatenate([share[key] for share in shares]) for key in steps}
         if not (count := len(steps["env"])):
             return
@@ -131,11 +152,36 @@ class Replay:
 
         With `n_step` above 1, `steps_to_next_obs` says how many, and TorchRL's losses discount by it.
         """
-        if not self.frames:
-            raise InputError("The replay memory holds no whole step. Raise --replay-size.")
         self._draws += 1
         seed = derive_seed(self._config.seed, Stream.REPLAY, self._ranks.rank)
         generator = np.random.default_rng([seed, self._draws])
+        if self._logged is None:
+            return self._sample(generator, count)
+        piece = self._sequences.length if self._sequences else 1
+        half = math.ceil(count / piece / 2) * piece
+        logged, own = (memory._sample(generator, half) for memory in (self._logged, self))
+        both = torch.stack([own.select(*logged.keys(True, True)), logged], 1).contiguous()
+        return both.flatten(0, 1)[: count // piece]
+
+    def _hold(self, log: TensorDict) -> None:
+        """It is read again on resume, so no checkpoint holds it."""
+        self.bulky = False
+        batch, total = log.copy(), 0.0
+        paid = log["next", "reward"].flatten().tolist()
+        for row, starts in enumerate(log["is_init"].flatten().tolist()):
+            total = paid[row] = paid[row] + self._config.gamma * total * (not starts)
+        batch.update(
+            {"discounted_return": torch.tensor(paid), "env": torch.zeros(len(log), dtype=torch.int64)}
+        )
+        for side in (batch, batch["next"]) if self._agent.state_size else ():
+            side["core_state"] = torch.zeros(self._agent.state_size).expand(len(log), -1)
+        for part in self._agent.arrange(batch.unsqueeze(0)).split(_LOGGED_AT_ONCE, 1):
+            self._agent.observe(part)
+            self.extend(part)
+
+    def _sample(self, generator: np.random.Generator, count: int) -> TensorDict:
+        if not self.frames:
+            raise InputError("The replay memory holds no whole step. Raise --replay-size.")
         if self._sequences:
             return self._sample_sequences(self._sequences, generator, count)
         self._drawn = self._draw(generator, count)
@@ -149,6 +195,9 @@ class Replay:
 
     def load_state_dict(self, state: Mapping[str, Any], fetch: Callable[[str], Any] = lambda _: None) -> None:
         """Into a new memory. `fetch` gives the rows of a page in a run's replay folder, or None."""
+        if self._is_fixed:
+            self._draws = state["draws"]
+            return
         log = self._log
         lost = self._paging.load(state["oldest"], state["pages"], fetch)
         self._collected, self._draws, self._owed = state["collected"], state["draws"], state["owed"]
@@ -171,6 +220,8 @@ class Replay:
 
     def snapshot(self) -> Callable[[Pages | None], dict[str, Any]]:
         """A function that gives the present state later, less any rows that are overwritten by then."""
+        if self._is_fixed:
+            return functools.partial(lambda draws, files: {"draws": draws}, self._draws)
         log = self._log
         oldest, written = log.oldest, log.written
         state: dict[str, Any] = {"collected": self._collected, "draws": self._draws, "owed": self._owed}

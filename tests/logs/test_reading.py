@@ -1,0 +1,125 @@
+"""Every kind of log gives the same transitions."""
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+import toolkit
+from tests.helpers import small_config
+from tests.tiny_envs import Counter
+from toolkit import InputError
+from toolkit.logs.log import read_log, split_episodes
+from toolkit.models import Spaces
+from toolkit.recipes import ppo
+
+SPACES = Spaces(Box(-99, 99, (1,)), Discrete(2))
+# Two episodes: one that ends after two steps, and one that is cut after two, at 12.
+ARRAYS = {"observations": [0, 1, 10, 11], "actions": [0, 1, 1, 0], "rewards": [0.5, 1, 2, 3]}
+ARRAYS |= {"next_observations": [1, 1, 11, 12], "terminated": [0, 1, 0, 0], "truncated": [0, 0, 0, 1]}
+STEPS = [(0, 0, 0.5, 1, 0, 0), (1, 1, 1, 1, 1, 0), (10, 1, 2, 11, 0, 0), (11, 0, 3, 12, 0, 1)]
+TABLE = (
+    "x,action,reward,next_x,terminated,truncated\n0,0,0.5,1,0,0\n1,1,1,1,1,0\n10,1,2,11,0,0\n11,0,3,12,0,1\n"
+)
+
+
+def steps(file, **columns):
+    log = read_log(str(file), columns, SPACES)
+    keys = [
+        "observation",
+        "action",
+        *(("next", k) for k in ("reward", "observation", "terminated", "truncated")),
+    ]
+    return list(zip(*(log[key].flatten().tolist() for key in keys), strict=True))
+
+
+def npz(folder, without=(), **changes):
+    np.savez(folder / "log.npz", **{k: v for k, v in (ARRAYS | changes).items() if k not in without})
+    return folder / "log.npz"
+
+
+def table(folder, text):
+    (folder / "log.csv").write_text(text, "utf-8")
+    return folder / "log.csv"
+
+
+def test_usual_and_d4rls_names(tmp_path):
+    assert steps(npz(tmp_path)) == STEPS
+    assert (
+        steps(npz(tmp_path, ("terminated", "truncated"), terminals=[0, 1, 0, 0], timeouts=[0, 0, 0, 1]))
+        == STEPS
+    )
+    assert (
+        steps(npz(tmp_path, ("terminated", "truncated"), dones=[0, 1, 0, 1], timeouts=[0, 0, 0, 1])) == STEPS
+    )
+
+
+def test_no_step_leads_into_another_episode(tmp_path):
+    cut = npz(tmp_path, ["next_observations"], terminated=[0, 0, 0, 0], truncated=[0, 1, 0, 0])
+    assert steps(cut) == [(0, 0, 0.5, 1, 0, 1), (10, 1, 2, 11, 0, 1)]
+    unmarked = npz(tmp_path, terminated=[0] * 4, truncated=[0] * 4)
+    assert [step[-1] for step in steps(unmarked)] == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        (TABLE, {}),
+        (
+            "\ufeffMy log\r\n\r\n" + TABLE.upper().replace(",", ";").replace(".", ",").replace("\n", "\r\n"),
+            {},
+        ),
+        (TABLE.replace("action", "Move").replace("reward", "profit"), {"action": "move", "Reward": "Profit"}),
+        (
+            "episode,step,x,next x,action,reward,terminated,note\nb,1,1,1,Up,1,TRUE,a\n"
+            "a,1,11,12,down,3,FALSE,b\na,0,10,11,up,2,FALSE,c\nb,0,0,1,Down,0.5,FALSE,d\n",
+            {},
+        ),
+        (
+            "date,episode,x,next_x,action,reward,terminated\n2024-01-02,7,1,1,1,1,1\n2024-01-01,7,0,1,0,0.5,0\n"
+            "2024-01-02,3,11,12,0,3,0\n2024-01-01,3,10,11,1,2,0\n",
+            {},
+        ),
+    ],
+)
+def test_a_table_as_it_is_saved(tmp_path, text, columns):
+    assert steps(table(tmp_path, text), **columns) == STEPS
+
+
+def test_parquet(tmp_path):
+    from pyarrow import csv, parquet
+
+    parquet.write_table(csv.read_csv(table(tmp_path, TABLE)), tmp_path / "log.parquet")
+    assert steps(tmp_path / "log.parquet") == STEPS
+
+
+def test_each_row_may_be_an_episode_but_that_is_not_guessed(tmp_path):
+    file = table(tmp_path, "x,action,reward\n3,1,2\n4,0,5\n")
+    assert steps(file, episode="row") == [(3, 1, 2, 3, 1, 0), (4, 0, 5, 4, 1, 0)]
+    with pytest.raises(InputError, match="--columns episode=row"):
+        steps(file)
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "message"),
+    [
+        (TABLE.replace("action", "move"), {}, "--columns action=NAME"),
+        (TABLE, {"rewrd": "x"}, "Did you mean rewards?"),
+        (TABLE, {"reward": "profit"}, "no column 'profit'"),
+        (TABLE.replace("10,1,2", "10,1,"), {}, "line 4: the column 'reward' is empty"),
+        (TABLE.replace("10,1,2", "10,5,2"), {}, "row 2 of actions is not an action"),
+    ],
+)
+def test_refusals(tmp_path, text, columns, message):
+    with pytest.raises(InputError, match=message):
+        steps(table(tmp_path, text), **columns)
+
+
+def test_whole_episodes_are_held_out(tmp_path):
+    parts = split_episodes(read_log(str(npz(tmp_path)), {}, SPACES), 0.1)
+    assert [part["observation"].flatten().tolist() for part in parts] == [[0, 1], [10, 11]]
+
+
+def test_a_recording_has_the_final_observations(tmp_path):
+    run = ppo.train(small_config(env=lambda: Counter(actions=Discrete(1)), frames=32, out=tmp_path / "run"))
+    toolkit.evaluate(run, episodes=2, max_episode_steps=2, record=tmp_path / "log.npz")
+    assert [(s[0], s[3], s[4], s[5]) for s in steps(tmp_path / "log.npz")] == [(0, 1, 0, 0), (1, 2, 0, 1)] * 2

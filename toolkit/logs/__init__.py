@@ -1,0 +1,1 @@
+"""Logged decisions: one reader for every kind of file."""
