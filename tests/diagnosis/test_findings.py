@@ -130,7 +130,7 @@ def test_a_healthy_run_gets_no_finding(tmp_path, name):
 
 
 def test_every_finding_has_a_case():
-    apart = {"observations_never_change", "ends_episodes_on_purpose"}
+    apart = {"observations_never_change", "ends_episodes_on_purpose", "limit_not_kept"}
     assert {case[0] for case in CASES} | apart == {check.__name__ for check in CHECKS}
 
 

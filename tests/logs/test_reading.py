@@ -8,7 +8,9 @@ import toolkit
 from tests.helpers import small_config
 from tests.tiny_envs import Counter
 from toolkit import InputError
+from toolkit.logs.files import read_arrays
 from toolkit.logs.log import read_log, split_episodes
+from toolkit.logs.tables import layout_of
 from toolkit.models import Spaces
 from toolkit.recipes import ppo
 
@@ -106,6 +108,8 @@ def test_each_row_may_be_an_episode_but_that_is_not_guessed(tmp_path):
         (TABLE, {"rewrd": "x"}, "Did you mean rewards?"),
         (TABLE, {"reward": "profit"}, "no column 'profit'"),
         (TABLE.replace("10,1,2", "10,1,"), {}, "line 4: the column 'reward' is empty"),
+        (TABLE.replace("10,1,2", "10,1,nan"), {}, "line 4: the column 'reward' is NaN"),
+        (TABLE.replace("reward", "gain"), {"observations": "x"}, "--columns reward=NAME"),
         (TABLE.replace("10,1,2", "10,5,2"), {}, "row 2 of actions is not an action"),
     ],
 )
@@ -123,3 +127,32 @@ def test_a_recording_has_the_final_observations(tmp_path):
     run = ppo.train(small_config(env=lambda: Counter(actions=Discrete(1)), frames=32, out=tmp_path / "run"))
     toolkit.evaluate(run, episodes=2, max_episode_steps=2, record=tmp_path / "log.npz")
     assert [(s[0], s[3], s[4], s[5]) for s in steps(tmp_path / "log.npz")] == [(0, 1, 0, 0), (1, 2, 0, 1)] * 2
+
+
+def days(folder, dates, **columns):
+    lines = [f"a,{date},{x},0,1" for x, date in enumerate(dates)]
+    return [
+        step[0]
+        for step in steps(table(folder, "\n".join(["episode,Datum,x,action,reward", *lines])), **columns)
+    ]
+
+
+def test_an_episodes_rows_are_sorted_by_their_dates(tmp_path):
+    assert days(tmp_path, ["13.01.2023", "01.02.2023", "02.01.2023"]) == [2, 0, 1]
+    assert days(tmp_path, ["1/13/2023", "2/1/2023", "1/2/2023"], step="datum") == [2, 0, 1]
+    assert days(tmp_path, ["2023-1-13", "2023-10-1", "2023-2-1"]) == [0, 2, 1]
+    assert days(tmp_path, ["03.01.2023", "02.02.2023", "01.03.2023"], step="datum") == [0, 1, 2]
+    with pytest.raises(InputError, match="the day or the month first"):
+        days(tmp_path, ["02.02.2023", "03.01.2023", "01.03.2023"])
+
+
+def test_words_are_seen_and_a_running_id_is_not(tmp_path):
+    lines = [f"{9_000 + row},{('Heavy', 'light')[row % 2]},{row % 3},0,1" for row in range(60)]
+    file = table(tmp_path, "\n".join(["receipt,load,x,action,reward", *lines]))
+    layout = layout_of(str(file), {"episode": "row"})
+    assert layout["observations"] == ["load=heavy", "load=light", "x"]
+    assert read_arrays(str(file), layout)["observations"][:2].tolist() == [[1, 0, 0], [0, 1, 1]]
+    with pytest.raises(
+        InputError, match="line 2 has the load 'none', and the policy knows only heavy, light"
+    ):
+        read_arrays(str(table(tmp_path, "load,x,action,reward\nnone,1,0,1")), layout)

@@ -59,7 +59,7 @@ def train(out, **settings):
 def scripted(out, script, **settings):
     [first, *rest] = script
     outcomes = iter([first, (0.0, 0.0), *rest])  # random play follows the first evaluation
-    limits = {"best_by": "cost<=5", "info_sum": ["cost"], "eval_every": 32, "eval_episodes": 1}
+    limits = {"best_by": "cost<=5", "eval_every": 32, "eval_episodes": 1}
     config = small_config(
         env=lambda: Scripted(outcomes), frames=32 * len(script), out=out, **limits | settings
     )
@@ -137,8 +137,25 @@ def test_a_run_that_never_kept_it_says_so_and_has_no_best(tmp_path):
     result = scripted(tmp_path, [(9.0, 25.0), (9.0, 6.0)])
     assert (result.kept_limits, summary(tmp_path)["kept_limits"]) == (False, False)
     assert "No evaluation kept cost<=5" in str(result)
-    with pytest.raises(InputError, match="holds no best checkpoint"):
+    with pytest.raises(InputError, match="No evaluation has given a score within"):
         toolkit.load_policy(tmp_path, checkpoint="best")
+
+
+def test_an_upper_limit_is_on_the_sum_unless_it_says_last(tmp_path):
+    def cost(limit):
+        config = small_config(env=Throttle, best_by=limit, frames=32, lr=0, out=tmp_path / limit[:4])
+        return ppo.train(config).evaluation["cost"]
+
+    assert [cost("cost<=0.5"), cost("last:cost<=0.5")] == pytest.approx([1, 0.25], abs=0.1)
+
+
+@pytest.mark.slow
+def test_the_advice_for_a_missed_limit_cures_it(tmp_path):
+    settings = {"envs": 8, "steps": 32, "minibatch": 64, "lr": 5e-3, "frames": 8_000, "eval_every": 1_000}
+    settings |= {"cost_limit": 0.5, "gain_p": 0, "gain_d": 0, "gain_i": 0.03}
+    [first, *_] = toolkit.diagnose(train(tmp_path / "ill", **settings)).findings
+    assert first["name"] == "limit_not_kept"
+    assert train(tmp_path / "cured", **settings | first["settings"]).kept_limits
 
 
 def test_stop_at_needs_the_limit_too(tmp_path):

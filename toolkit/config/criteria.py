@@ -6,16 +6,24 @@ from typing import Any, NamedTuple
 
 from toolkit.errors import InputError
 
-_LIMIT = re.compile(r"(.+?)\s*([<>])=?\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)", re.IGNORECASE)
+_LIMIT = re.compile(r"(last:\s*)?(.+?)\s*([<>])=?\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)", re.IGNORECASE)
 
 
 class Limit(NamedTuple):
     figure: str
     is_upper: bool
     bound: float
+    is_of_last_step: bool = False
 
     def __str__(self) -> str:
-        return f"{self.figure}{'<=' if self.is_upper else '>='}{self.bound!r}".removesuffix(".0")
+        name = "last:" * self.is_of_last_step + self.figure
+        return f"{name}{'<=' if self.is_upper else '>='}{self.bound!r}".removesuffix(".0")
+
+    @property
+    def is_on_a_sum(self) -> bool:
+        """The last step's cost alone would let nearly any policy keep the limit."""
+        is_ours = self.figure == "length" or self.figure.startswith("return")
+        return self.is_upper and not (self.is_of_last_step or is_ours)
 
     def is_kept(self, figures: Mapping[str, Any]) -> bool:
         """A figure that is missing keeps no limit."""
@@ -43,5 +51,5 @@ def criterion(best_by: str) -> Criterion:
             f"--best-by takes a figure and limits, as in 'success,cost<=2.5', with a point as the decimal "
             f"mark, not {best_by!r}."
         )
-    limits = [Limit(match[1], match[2] == "<", float(match[3])) for match in matches]
+    limits = [Limit(match[2], match[3] == "<", float(match[4]), bool(match[1])) for match in matches]
     return Criterion(aims[0] if aims else "return", limits)

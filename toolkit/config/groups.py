@@ -234,7 +234,9 @@ class RecordSettings(Group):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        criterion(self.best_by)
+        summed = [limit.figure for limit in criterion(self.best_by).limits if limit.is_on_a_sum]
+        if summed:
+            object.__setattr__(self, "info_sum", tuple(dict.fromkeys([*vars(self)["info_sum"], *summed])))
         if self.resume and not self.out:
             raise InputError("--resume needs --out, the folder to continue in.")
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from toolkit.config.criteria import criterion
 from toolkit.config.fields import flag
 from toolkit.diagnosis.history import History
 
@@ -22,6 +23,24 @@ def no_episode_ends(run: History) -> Finding | None:
         return None
     evidence = f"No training episode has ended in {steps:,.0f} steps of each env, so there is no return."
     return _trying(evidence, "Cut the episodes", max_episode_steps=1000)
+
+
+def limit_not_kept(run: History) -> Finding | None:
+    if run.summary.get("kept_limits") is not False or math.isnan(run.last("eval_return")):
+        return None
+    limits = criterion(",".join(run.summary["limits"])).limits
+    seen = ", ".join(f"{own.figure} {run.last(f'eval_{own.figure}'):.4g}" for own in limits)
+    evidence = f"No evaluation kept the limits. The last had {seen}."
+    if not run.takes("gain_i"):
+        return Finding(
+            evidence, "--best-by only chooses among evaluations. ppo_lagrangian trains for a limit.", {}
+        )
+    if run.last("multiplier") > 10:
+        advice = "The cost already outweighs the reward tenfold, so check that any policy can keep the limit."
+        return Finding(evidence, advice, {})
+    return _trying(
+        evidence, "Let the cost's price rise faster", gain_i=_rounded(10 * run.settings["gain_i"] or 0.1)
+    )
 
 
 def observations_never_change(run: History) -> Finding | None:
@@ -155,7 +174,8 @@ def critic_explains_nothing(run: History) -> Finding | None:
 
 
 def no_better_than_random(run: History) -> Finding | None:
-    if not (run.is_like_random or _ignores_actions(run)):
+    """Under a limit it may rightly earn less than random actions, which heed none."""
+    if run.summary.get("limits") or not (run.is_like_random or _ignores_actions(run)):
         return None
     rival = "random actions score" if run.random else "its first episodes scored"
     scores = {"evaluation": run.last("eval_return"), "training": run.late_return}
@@ -198,6 +218,7 @@ def still_improving(run: History) -> Finding | None:
 # Causes come before their effects.
 CHECKS = (
     no_episode_ends,
+    limit_not_kept,
     observations_never_change,
     values_grow_without_end,
     ends_episodes_on_purpose,

@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from toolkit.errors import InputError
 from toolkit.logs.checking import column, decisions, observations
 from toolkit.logs.files import read_arrays
+from toolkit.logs.tables import is_table
 from toolkit.spaces import MASK, Arrays, Spaces
 
 _NO_ENDS = (
@@ -36,6 +37,8 @@ def read_log(data: str, columns: Any, spaces: Spaces) -> TensorDict:
     """A row for each step, episode after episode, under the keys that a collector has before `arrange`."""
     try:
         arrays = read_arrays(data, columns, spaces)
+        if is_table(data) and "rewards" not in arrays:
+            raise InputError("it has no column reward. Name one with --columns reward=NAME. bc needs none.")
         return _transitions(arrays, decisions(arrays, spaces), spaces)
     except InputError as error:
         raise InputError(f"--data {data}: {error}") from None

@@ -11,6 +11,8 @@ from toolkit.envs.tasks.columns import SUFFIXES, Columns, folded
 from toolkit.envs.tasks.time_order import time_step
 from toolkit.errors import InputError, suggest, warn_once
 from toolkit.files import user_path
+from toolkit.logs.features import finite, has_next, spelled_out, usual_features, values_of
+from toolkit.logs.ordering import times_of
 from toolkit.memory_limit import require_memory
 from toolkit.spaces import MASK, Arrays
 
@@ -59,19 +61,19 @@ def from_table(path: Path, chosen: Mapping[str, Any]) -> Arrays:
     file, chosen, roles = _opened(path, chosen)
     if is_each_row := chosen.get("episode") == "row":
         roles.pop("episode", None)
-    arrays = {role: file.table(roles[role]) for role in roles if role not in ("actions", "episode", "step")}
+    numbers = [role for role in roles if role not in ("observations", "actions", "episode", "step")]
+    arrays = {role: finite(file, roles[role]) for role in numbers}
+    arrays["observations"] = values_of(file, roles["observations"])
     arrays["actions"] = _actions(file, roles["actions"], _words(file, roles["actions"], chosen))
-    if all(following := [_next_of(file, name) for name in roles["observations"]]):
-        arrays["next_observations"] = file.table(following)
+    if has_next(file, roles["observations"]):
+        arrays["next_observations"] = values_of(file, roles["observations"], "next_")
     episodes = np.arange(len(file.lines)) if is_each_row else np.zeros(len(file.lines), int)
     if "episode" in roles:
         keys = [" ".join(cells) for cells in zip(*map(file.text, roles["episode"]), strict=True)]
         episodes = np.unique(keys, return_inverse=True)[1]
-    if "step" in roles:
-        times = file.table(roles["step"])[:, 0] if "episode" in roles else np.arange(len(episodes))
+        times = times_of(file, episodes, roles.get("step", []))
     else:
-        longest = np.flatnonzero(episodes == np.bincount(episodes).argmax())
-        times = np.arange(len(episodes)) * (time_step(file, path, longest) or 1)
+        times = np.arange(len(episodes)) * (is_each_row or "step" in roles or time_step(file, path) or 1)
     # Episodes keep the order of their first rows, though their rows may be mixed.
     order = np.lexsort((times, np.unique(episodes, return_index=True)[1][episodes]))
     arrays = {name: own[order] for name, own in arrays.items()}
@@ -94,7 +96,8 @@ def _role(name: str) -> str:
 def _roles(file: Columns, chosen: Mapping[str, Any]) -> dict[str, list[str]]:
     roles = {}
     for role, own in chosen.items():
-        roles[role] = list(map(file.find, _listed(own)))
+        names = _listed(own)
+        roles[role] = spelled_out(file, names) if role == "observations" else list(map(file.find, names))
     for role in (MASK, *_USUAL):  # a mask's columns are named like actions
         free = [name for name in file.names if not any(name in own for own in roles.values())]
         if role not in roles and (found := [x for x in free if x and re.fullmatch(_USUAL[role], folded(x))]):
@@ -105,17 +108,8 @@ def _roles(file: Columns, chosen: Mapping[str, Any]) -> dict[str, list[str]]:
         )
     if "observations" not in roles:
         free = [x for x in file.names if x and not any(x in own for own in roles.values())]
-        free = [name for name in free if not folded(name).startswith("next_")]
-        if not (seen := [name for name in free if name in file.numeric]):
-            raise InputError("no column of numbers is left for the observations. Check --columns.")
-        unused = f", and not {', '.join(x for x in free if x not in seen)}" * (len(seen) < len(free))
-        warn_once(f"the policy sees {', '.join(seen)}{unused}. --columns observations=A,B chooses otherwise")
-        roles["observations"] = seen
+        roles["observations"] = usual_features(file, [x for x in free if not folded(x).startswith("next_")])
     return roles
-
-
-def _next_of(file: Columns, name: str) -> str:
-    return next((own for own in file.names if folded(own) == f"next_{folded(name)}"), "")
 
 
 def _listed(value: Any) -> list[str]:
@@ -142,7 +136,5 @@ def _actions(file: Columns, names: list[str], words: list[str]) -> np.ndarray:
                 f"line {file.lines[row]} has the action {cells[row]!r}, and not {' or '.join(words[:20])}."
             )
         return indices
-    values = file.table(names)
-    return (
-        values.astype(np.int64) if np.isfinite(values).all() and (values == values.round()).all() else values
-    )
+    values = finite(file, names)
+    return values.astype(np.int64) if (values == values.round()).all() else values

@@ -277,5 +277,11 @@ def open_checkpoint(run: str | Path, which: Literal["last", "best"] = "last") ->
         return read_checkpoint(folder.best)
     checkpoint = folder.last_checkpoint() if which == "last" else None
     if checkpoint is None:
-        raise InputError(f"{run} holds no {which} checkpoint. Name a folder that a run has saved to.")
+        has_summary = which == "best" and folder.read_summary()
+        fix = (
+            "No evaluation has given a score within the run's limits"
+            if has_summary
+            else "Name a folder that a run has saved to"
+        )
+        raise InputError(f"{run} holds no {which} checkpoint. {fix}.")
     return checkpoint

@@ -15,7 +15,7 @@ from toolkit.errors import InputError, require_extra, suggest
 SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
 CLOCKS = ("date", "datetime", "timestamp", "time")
 _CELLS_TO_JUDGE = 1_000
-_DATE = re.compile(r"\d+[-/. ]\w+[-/. ,]+\d\d|\d+:\d\d|\d{4}(-\d\d|-?[QW]\d+)$|\d{4}年")
+_DATE = re.compile(r"\d+[-/. ]\w+[-/. ,]+\d\d|\d{4}[-/]\d\d?[-/]\d|\d+:\d\d|\d{4}(-\d\d|-?[QW]\d+)$|\d{4}年")
 _MISSING = re.compile(r"(?i)|-+|\?|#.*|n/?a|nan|null|none")
 # Each finds whole cells in a column's text. 1,500 and 1.500 may as well part thousands.
 _DECIMAL_COMMA = re.compile(r"(?m)^(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d*,\d+([eE][-+]?\d+)?°?$")

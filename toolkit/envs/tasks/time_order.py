@@ -18,10 +18,9 @@ _LIKE_A_CLOCK = re.compile(r"date|time|unix|epoch|year|^d?[ts]s?$")
 _LEAST_YEAR = 1_900  # a smaller number under such a name may be a duration
 
 
-def time_step(file: Columns, path: Path, among: np.ndarray | None = None) -> int | None:
+def time_step(file: Columns, path: Path) -> int | None:
     """1 if the oldest row is first, -1 if the newest is, and None if the table has no dates."""
-    among = np.arange(len(file.lines)) if among is None else among
-    rows = among[np.unique(np.linspace(0, len(among) - 1, _DATES_TO_JUDGE).astype(int))]
+    rows = np.unique(np.linspace(0, len(file.lines) - 1, _DATES_TO_JUDGE).astype(int))
     sampled = {name: np.array(file.text(name), object)[rows].tolist() for name in file.names}
     clocks = [name for clock in CLOCKS for name in file.names if folded(name) == clock]
     dated = [name for name, cells in sampled.items() if is_date(cells[0])]
