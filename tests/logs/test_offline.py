@@ -111,6 +111,17 @@ def test_continuous_actions_in_any_units(tmp_path):
         assert result.policy.act_batch([[-40], [40]]).ravel() == pytest.approx([-0.4, 0.4], abs=0.12)
 
 
+def test_it_takes_the_best_action_that_the_mask_allows(tmp_path):
+    generator = np.random.default_rng(0)
+    masks = np.array([[1, 1, 1], [1, 1, 0]] * 1_000, bool)
+    tried = generator.integers(masks.sum(1))
+    arrays = {"observations": np.zeros((2_000, 1)), "actions": tried, "rewards": tried, "action_mask": masks}
+    np.savez(tmp_path / "log.npz", **arrays, terminated=np.ones(2_000))
+    result = iql.train(iql.Config(**SMALL, data=tmp_path / "log.npz", out=tmp_path / "run"))
+    assert [result.policy.act([0], mask) for mask in masks[:2]] == [2, 1]
+    assert result.evaluation["untried"] == 0
+
+
 def test_a_resume_is_exact(log, tmp_path):
     settings = SMALL | {"data": log, "env": Ladder, "lr_schedule": "constant", "steps": 128, "resume": True}
     for name, budgets in (("whole", [512]), ("parts", [256, 512])):

@@ -110,6 +110,7 @@ def test_each_row_may_be_an_episode_but_that_is_not_guessed(tmp_path):
         (TABLE.replace("10,1,2", "10,1,"), {}, "line 4: the column 'reward' is empty"),
         (TABLE.replace("10,1,2", "10,1,nan"), {}, "line 4: the column 'reward' is NaN"),
         (TABLE.replace("reward", "gain"), {"observations": "x"}, "--columns reward=NAME"),
+        ("episode,x,action,reward\na,1,0,1\n,2,1,1", {}, "line 3 names no episode"),
         (TABLE.replace("10,1,2", "10,5,2"), {}, "row 2 of actions is not an action"),
     ],
 )

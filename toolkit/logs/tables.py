@@ -70,6 +70,10 @@ def from_table(path: Path, chosen: Mapping[str, Any]) -> Arrays:
     episodes = np.arange(len(file.lines)) if is_each_row else np.zeros(len(file.lines), int)
     if "episode" in roles:
         keys = [" ".join(cells) for cells in zip(*map(file.text, roles["episode"]), strict=True)]
+        for row in (row for row, key in enumerate(keys) if not key.strip()):
+            raise InputError(
+                f"line {file.lines[row]} names no episode in {roles['episode'][0]!r}. Fill it in."
+            )
         episodes = np.unique(keys, return_inverse=True)[1]
         times = times_of(file, episodes, roles.get("step", []))
     else:
@@ -118,10 +122,10 @@ def _listed(value: Any) -> list[str]:
 
 def _words(file: Columns, names: list[str], chosen: Mapping[str, Any]) -> list[str]:
     if "words" in chosen:
-        return [word.strip().casefold() for word in _listed(chosen["words"])]
+        return [folded(word) for word in _listed(chosen["words"])]
     if len(names) > 1 or names[0] in file.numeric:
         return []
-    words = sorted({cell.casefold() for cell in file.text(names[0])} - {""})
+    words = sorted(set(map(folded, set(file.text(names[0])))) - {""})
     warn_once(f"the actions are numbered: {', '.join(f'{i} is {word}' for i, word in enumerate(words[:20]))}")
     return words
 
@@ -130,7 +134,8 @@ def _actions(file: Columns, names: list[str], words: list[str]) -> np.ndarray:
     """Words and whole numbers are choices."""
     if words:
         numbers, cells = {word: number for number, word in enumerate(words)}, file.text(names[0])
-        indices = np.array([numbers.get(cell.casefold(), -1) for cell in cells])
+        found = {cell: numbers.get(folded(cell), -1) for cell in set(cells)}
+        indices = np.array([found[cell] for cell in cells])
         if indices[row := indices.argmin()] < 0:
             raise InputError(
                 f"line {file.lines[row]} has the action {cells[row]!r}, and not {' or '.join(words[:20])}."

@@ -19,6 +19,7 @@ from toolkit.graphs.gpu import download
 from toolkit.learn.replay.gathering import Gatherer
 from toolkit.learn.replay.hindsight import Hindsight
 from toolkit.learn.replay.log import LINK_BYTES, Columns, Log
+from toolkit.learn.replay.logged import as_collected
 from toolkit.learn.replay.paging import Paging
 from toolkit.learn.replay.priorities import Priorities
 from toolkit.learn.replay.sequences import Sequences, sequence_errors
@@ -37,7 +38,7 @@ from toolkit.store.pages import Pages
 
 # A draw costs as much as a small compiled update, so many minibatches are drawn at once.
 _DRAWN_BYTES, _DRAWN_BY_PRIORITY = 4 << 20, 8
-_PAGE_BYTES, _MOST_SPARE_ROWS, _LOGGED_AT_ONCE = 4 << 20, 4096, 4096
+_PAGE_BYTES, _MOST_SPARE_ROWS = 4 << 20, 4096
 
 
 class Replay:
@@ -166,16 +167,7 @@ class Replay:
     def _hold(self, log: TensorDict) -> None:
         """It is read again on resume, so no checkpoint holds it."""
         self.bulky = False
-        batch, total = log.copy(), 0.0
-        paid = log["next", "reward"].flatten().tolist()
-        for row, starts in enumerate(log["is_init"].flatten().tolist()):
-            total = paid[row] = paid[row] + self._config.gamma * total * (not starts)
-        batch.update(
-            {"discounted_return": torch.tensor(paid), "env": torch.zeros(len(log), dtype=torch.int64)}
-        )
-        for side in (batch, batch["next"]) if self._agent.state_size else ():
-            side["core_state"] = torch.zeros(self._agent.state_size).expand(len(log), -1)
-        for part in self._agent.arrange(batch.unsqueeze(0)).split(_LOGGED_AT_ONCE, 1):
+        for part in as_collected(log, self._agent, self._config.gamma):
             self._agent.observe(part)
             self.extend(part)
 
