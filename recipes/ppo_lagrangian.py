@@ -13,7 +13,7 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 from toolkit import InputError
-from toolkit.collect import CollectorConfig, make_collector
+from toolkit.collect import CollectorConfig, CollectorName, make_collector
 from toolkit.config import CostSettings, CriticSettings, RankSettings, setting
 from toolkit.learn import (
     Learner,
@@ -33,18 +33,19 @@ from toolkit.run import EachBatch, Result, Run, main
 class Config(CostSettings, CollectorConfig, CriticSettings, RankSettings):
     recipe = "ppo_lagrangian"
 
+    collector: CollectorName = "sync"
     envs: int = 16
     steps: int = 128
     hidden: tuple[int, ...] = (128, 128)
-    log_std: float = -0.4
+    entropy: float = 0.01  # with less noise, it may settle for a policy that is safe and idle
     critic_gain: float = 0.0
     lr: float = 5e-4
     lr_schedule: Literal["constant", "linear"] = "linear"
     minibatch: int = setting(128, "Frames in one update.", least=1, search=(64, 128, 256, 512))
     epochs: int = setting(10, "Passes over each batch.", least=1, most=100_000, search="3:20")
     clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0, most=0.99)
-    gae_lambda: float = setting(0.92, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
-    gain_p: float = setting(1.0, "The multiplier's share of the present excess of cost.", least=0)
+    gae_lambda: float = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
+    gain_p: float = setting(3.0, "The multiplier's share of the present excess of cost.", least=0)
     gain_i: float = setting(0.06, "What each batch adds to it of that excess.", least=0)
     gain_d: float = setting(0.5, "Its share of the cost's rise, which damps swings.", least=0)
     sequence: int = setting(

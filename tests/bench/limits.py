@@ -9,7 +9,7 @@ import toolkit
 from tests.bench.measure import print_row
 from toolkit.recipes import ppo_lagrangian
 
-FASTEST, LIMIT, FRAMES = 0.7402, 25, 2_000_000
+FASTEST, LIMIT, FRAMES, ENOUGH = 0.7402, 25, 2_000_000, 1_550
 
 
 class SpeedLimit(gymnasium.Wrapper):
@@ -24,19 +24,17 @@ def slow_hopper():
 
 def report(seed):
     with tempfile.TemporaryDirectory() as out:
-        config = ppo_lagrangian.Config(env=slow_hopper, cost_limit=LIMIT, frames=FRAMES, seed=seed, out=out)
-        result = ppo_lagrangian.train(config)
-        for which in ["last", "best"] if result.kept_limits else ["last"]:
-            scores = toolkit.evaluate(result, checkpoint=which, episodes=50, seed=100)
-            print_row(
-                seed, which, f"{scores['return_mean']:,.0f}", f"{scores['cost']:.1f}", f"{result.wall_s:.0f}"
-            )
+        settings = {"cost_limit": LIMIT, "frames": FRAMES, "stop_at": ENOUGH, "stop_on": "eval"}
+        result = ppo_lagrangian.train(ppo_lagrangian.Config(env=slow_hopper, **settings, seed=seed, out=out))
+        which = "best" if result.kept_limits else "last"
+        scores = toolkit.evaluate(result, checkpoint=which, episodes=50, seed=100)
+    print_row(seed, f"{result.frames:,}", which, f"{scores['return_mean']:,.0f}", f"{scores['cost']:.1f}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     seeds = parser.parse_args().seeds
-    print_row("Seed", "Checkpoint", "Return", "Cost", "Seconds", header=True)
+    print_row("Seed", "Frames", "Checkpoint", "Return", "Cost", header=True)
     for seed in seeds:
         report(seed)
