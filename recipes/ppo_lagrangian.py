@@ -45,6 +45,7 @@ class Config(CostSettings, CollectorConfig, CriticSettings, RankSettings):
     epochs: int = setting(10, "Passes over each batch.", least=1, most=100_000, search="3:20")
     clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0, most=0.99)
     gae_lambda: float = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
+    margin: float = setting(0.03, "The share of the limit by which it aims to stay under.", least=0, most=1)
     gain_p: float = setting(3.0, "The multiplier's share of the present excess of cost.", least=0)
     gain_i: float = setting(0.06, "What each batch adds to it of that excess.", least=0)
     gain_d: float = setting(0.5, "Its share of the cost's rise, which damps swings.", least=0)
@@ -78,7 +79,8 @@ class Multiplier(nn.Module):
             return summed
         usual = float(self.usual_cost) if self.costs_seen else cost
         size = (abs(config.cost_limit) + max(abs(usual), abs(cost) / 2)) / 2 or 1.0
-        excess, rise = (cost - config.cost_limit) / size, max(0.0, cost - usual) / size
+        aim = config.cost_limit - config.margin * abs(config.cost_limit)
+        excess, rise = (cost - aim) / size, max(0.0, cost - usual) / size
         self.summed_excess.fill_(summed := max(0.0, summed + config.gain_i * excess))
         self.usual_cost.fill_(0.8 * usual + 0.2 * cost)
         self.costs_seen.add_(1)

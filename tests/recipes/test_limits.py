@@ -89,7 +89,7 @@ def test_neither_the_costs_units_nor_six_results_change_what_is_learnt(tmp_path)
 
 def test_the_multiplier_by_hand():
     multiplier = ppo_lagrangian.Multiplier(
-        ppo_lagrangian.Config(cost_limit=10, gain_p=1, gain_i=0.1, gain_d=2)
+        ppo_lagrangian.Config(cost_limit=10, margin=0, gain_p=1, gain_i=0.1, gain_d=2)
     )
     assert multiplier.after(None) == 0
     assert multiplier.after(30) == pytest.approx(1 + 0.1)  # an excess of 20, over the mean of 10 and 30

@@ -190,6 +190,7 @@ LEARNING = {
     "cost": ("wear", {}),
     "cost_limit": (99, {}),
     **dict.fromkeys(("gain_p", "gain_i"), (9, {})),
+    "margin": (1, {}),
     "gain_d": (9, {"frames": 320, "cost_limit": 0, "seed": 2}),
     "expectile": (0.95, {}),
     "greed": (0, {}),

@@ -283,5 +283,5 @@ def open_checkpoint(run: str | Path, which: Literal["last", "best"] = "last") ->
             if has_summary
             else "Name a folder that a run has saved to"
         )
-        raise InputError(f"{run} holds no {which} checkpoint. {fix}.")
+        raise InputError(f"{folder.path} holds no {which} checkpoint. {fix}.")
     return checkpoint
