@@ -24,8 +24,9 @@ nav:
       - tutorials/from-torchrl.md
       - tutorials/recorded-data.md
       - tutorials/from-a-log.md
+      - tutorials/a-game.md
       - tutorials/navigation.md
-  - Recipes: [recipes.md, ppo.md, ppo-lagrangian.md, mappo.md, inference-server.md, csac.md, sac.md, td3.md, dqn.md, replay.md, logs.md, bc.md, threaded-ac.md, reinforce.md, a2c.md, a3c.md, navigation.md, scenes.md]
+  - Recipes: [recipes.md, ppo.md, ppo-lagrangian.md, mappo.md, selfplay.md, inference-server.md, csac.md, sac.md, td3.md, dqn.md, replay.md, logs.md, bc.md, threaded-ac.md, reinforce.md, a2c.md, a3c.md, navigation.md, scenes.md]
   - Manual:
       - reference.md
       - settings.md

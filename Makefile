@@ -11,13 +11,13 @@ endif
 INSTALL := $(PYTHON) -m pip install --quiet --constraint .pins.txt --editable
 D3RLPY := d3rlpy==2.8.1 gym gym-notices structlog colorama dataclasses-json marshmallow==3.26.1 typing-inspect scikit-learn joblib threadpoolctl
 
-.PHONY: setup demo pages docs lint test test-all bench bench-defaults bench-systems bench-reliability bench-gpu bench-navigation bench-rooms bench-population bench-search bench-limits bench-logs scores
+.PHONY: setup demo pages docs lint test test-all bench bench-defaults bench-systems bench-reliability bench-gpu bench-navigation bench-rooms bench-population bench-search bench-limits bench-logs bench-games scores
 
 setup: $(READY)
 
 .venv/.ready: pyproject.toml .pins.txt
 	python3 -m venv .venv
-	$(INSTALL) ".[dev,atari,box2d,mujoco,navigation,parquet,pettingzoo,export,video,search,tensorboard]"
+	$(INSTALL) ".[dev,atari,box2d,mujoco,navigation,open-spiel,parquet,pettingzoo,export,video,search,tensorboard]"
 	touch $@
 
 # Another 2 GB, which only the slow tests, the site and the benchmarks need.
@@ -75,6 +75,9 @@ bench-search: $(READY)
 
 bench-limits: $(READY)
 	$(PYTHON) -m tests.bench.limits $(ARGS)
+
+bench-games: $(READY)
+	$(PYTHON) -m tests.bench.games $(ARGS)
 
 # d3rlpy pins an older Gymnasium, so it goes in a folder of its own.
 bench-logs: $(FULL)

@@ -10,9 +10,8 @@ from tensordict import TensorDict
 from torchrl.objectives import IPPOLoss, MAPPOLoss
 from torchrl.objectives.value import GAE
 
-from toolkit import InputError
 from toolkit.collect import CollectorName, TeamConfig, make_collector
-from toolkit.config import CriticSettings, Env, RankSettings, setting
+from toolkit.config import CriticSettings, Env, RankSettings, SequenceSettings, setting
 from toolkit.learn import (
     Learner,
     add_values,
@@ -28,7 +27,7 @@ from toolkit.run import EachBatch, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(TeamConfig, CriticSettings, RankSettings):
+class Config(TeamConfig, SequenceSettings, CriticSettings, RankSettings):
     recipe = "mappo"
 
     env: Env = "mpe2.simple_spread_v3:parallel_env"
@@ -60,17 +59,6 @@ class Config(TeamConfig, CriticSettings, RankSettings):
         above=0,
         ignored=lambda config, run: config.epochs == 1 and "there is one epoch",
     )
-    sequence: int = setting(
-        16,
-        "Steps that gradients flow back through in a recurrent core.",
-        least=1,
-        ignored=lambda config, run: config.core == "mlp" and "--core is mlp",
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.core != "mlp" and self.steps % self.sequence:
-            raise InputError(f"--sequence {self.sequence} must divide --steps {self.steps}.")
 
 
 def make_learner(policy: ActorCritic, config: Config, ranks: Ranks) -> tuple[Learner, MAPPOLoss | IPPOLoss]:

@@ -9,9 +9,8 @@ from typing import Literal
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
-from toolkit import InputError
 from toolkit.collect import CollectorConfig, make_collector
-from toolkit.config import CriticSettings, RankSettings, setting
+from toolkit.config import CriticSettings, RankSettings, SequenceSettings, setting
 from toolkit.learn import (
     Learner,
     add_values,
@@ -25,7 +24,7 @@ from toolkit.run import EachBatch, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(CollectorConfig, CriticSettings, RankSettings):
+class Config(CollectorConfig, SequenceSettings, CriticSettings, RankSettings):
     recipe = "ppo"
 
     envs: int = 16
@@ -56,17 +55,6 @@ class Config(CollectorConfig, CriticSettings, RankSettings):
         above=0,
         ignored=lambda config, run: config.epochs == 1 and "there is one epoch",
     )
-    sequence: int = setting(
-        16,
-        "Steps that gradients flow back through in a recurrent core.",
-        least=1,
-        ignored=lambda config, run: config.core == "mlp" and "--core is mlp",
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.core != "mlp" and self.steps % self.sequence:
-            raise InputError(f"--sequence {self.sequence} must divide --steps {self.steps}.")
 
 
 def train(config: Config, each_batch: EachBatch | None = None) -> Result:

@@ -14,7 +14,7 @@ from torchrl.objectives.value import GAE
 
 from toolkit import InputError
 from toolkit.collect import CollectorConfig, CollectorName, make_collector
-from toolkit.config import CostSettings, CriticSettings, RankSettings, setting
+from toolkit.config import CostSettings, CriticSettings, RankSettings, SequenceSettings, setting
 from toolkit.learn import (
     Learner,
     add_values,
@@ -30,7 +30,7 @@ from toolkit.run import EachBatch, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(CostSettings, CollectorConfig, CriticSettings, RankSettings):
+class Config(CostSettings, CollectorConfig, SequenceSettings, CriticSettings, RankSettings):
     recipe = "ppo_lagrangian"
 
     collector: CollectorName = "sync"
@@ -49,17 +49,6 @@ class Config(CostSettings, CollectorConfig, CriticSettings, RankSettings):
     gain_p: float = setting(3.0, "The multiplier's share of the present excess of cost.", least=0)
     gain_i: float = setting(0.06, "What each batch adds to it of that excess.", least=0)
     gain_d: float = setting(0.5, "Its share of the cost's rise, which damps swings.", least=0)
-    sequence: int = setting(
-        16,
-        "Steps that gradients flow back through in a recurrent core.",
-        least=1,
-        ignored=lambda config, run: config.core == "mlp" and "--core is mlp",
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.core != "mlp" and self.steps % self.sequence:
-            raise InputError(f"--sequence {self.sequence} must divide --steps {self.steps}.")
 
 
 class Multiplier(nn.Module):

@@ -32,7 +32,7 @@ SHOWN = {
     "CollectorConfig": "acts_ahead",
     "OffPolicyConfig": "random_frames",
     "Run": "() frames epochs progress recent_return recent_figures evaluation set_env stop make_model "
-    "make_team make_agent read_log track log batches",
+    "make_team make_players make_agent read_log track log batches",
     "Hogwild": "() update_weights",
     "HogwildWorker": "frames progress log batches",
     "EnvSource": "() from_settings make",
@@ -43,6 +43,8 @@ SHOWN = {
     "Agent": "observe scale_rewards unscale_value",
     "TensorDictAgent": "critic_spaces exploring normalized",
     "Team": "policies split",
+    "Players": "policies rivals split",
+    "Pool": "() add next_rival",
     "EpsilonGreedy": "()",
     "LastingNoise": "()",
     "Features": "()",
@@ -58,7 +60,17 @@ SHOWN = {
     "ReplayMemory": "() frames extend sample",
     "Ranks": "sum mean gather",
 }
-WITH_ATTRIBUTES = ("Result", "Run", "Collected", "Ranks", "Sweep", "Comparison", "Diagnosis", "Exported")
+WITH_ATTRIBUTES = (
+    "Result",
+    "Run",
+    "Collected",
+    "Ranks",
+    "Sweep",
+    "Comparison",
+    "Diagnosis",
+    "Exported",
+    "Match",
+)
 
 
 def signature(name, function):

@@ -126,6 +126,13 @@ def from_a_log(printed):
     assert empty > 2 > full
 
 
+def a_game(printed):
+    assert "Recipe: selfplay" in printed[0]
+    assert json.loads(printed[2])["sides"]["first"]["losses"] == 0
+    assert printed[3].endswith("You lose: first 1, second -1")
+    assert printed[4] == "2"
+
+
 def navigation(printed):
     assert rows(Path("runs/rooms"))[-1]["episode_spl"] > rows(Path("runs/rooms"))[0]["episode_spl"]
     assert re.search("(?m)^held-out rooms ", printed[-2])
@@ -135,7 +142,7 @@ def navigation(printed):
 
 def at_a_small_budget(code, page):
     """Enough to learn something. The pages that are named run as they are."""
-    if page not in ("from-torchrl", "inventory", "recorded-data", "from-a-log"):
+    if page not in ("from-torchrl", "inventory", "recorded-data", "from-a-log", "a-game"):
         budget = {"seeds-and-comparison": "600", "new-algorithm": "600", "navigation": "100k"}.get(
             page, "12000"
         )

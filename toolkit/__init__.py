@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from toolkit.experiments.comparing import compare
     from toolkit.experiments.exporting import export
     from toolkit.experiments.importing import import_checkpoint
+    from toolkit.experiments.matches import match
     from toolkit.experiments.sweeping import sweep
     from toolkit.experiments.video import record_video
     from toolkit.run import evaluate, load_policy
@@ -24,6 +25,7 @@ __all__ = [
     "export",
     "import_checkpoint",
     "load_policy",
+    "match",
     "record_video",
     "sweep",
 ]
@@ -37,6 +39,7 @@ _LAZY = {
     "export": "toolkit.experiments.exporting",
     "import_checkpoint": "toolkit.experiments.importing",
     "load_policy": "toolkit.run",
+    "match": "toolkit.experiments.matches",
     "record_video": "toolkit.experiments.video",
     "sweep": "toolkit.experiments.sweeping",
 }

@@ -11,6 +11,7 @@ import toolkit
 from tests.diagnosis.ailing_envs import Aim, Echo, Ledge, Lock, Lure, Recall, SwitchedCorridor
 from tests.helpers import contents, rows, summary
 from tests.tiny_envs import Costly
+from tests.tiny_games import in_turns
 from tests.tiny_teams import twice
 from toolkit.cli.recipes import recipe_sources
 from toolkit.diagnosis import Diagnosis
@@ -114,9 +115,16 @@ def test_a_healthy_run_gets_no_finding(tmp_path, name):
         **dict.fromkeys(("sac", "csac", "td3", "dqn"), off_policy),
         "mappo": {"env": twice(Echo), "frames": 16_000, "collector": "inline"},
         "ppo_lagrangian": {"frames": 40_000, "wrappers": [Costly], "cost_limit": 20},
+        "selfplay": {
+            "env": in_turns(Echo),
+            "frames": 100_000,
+            "envs": 16,
+            "eval_episodes": 10,
+            "information": "perfect",
+        },
         "a2c": {"frames": 40_000, "gamma": 0.5},
         "reinforce": {"frames": 16_000, "ranks": 1},
-        "iql": {"frames": 100_000, "data": tmp_path / "tried.npz"},
+        "iql": {"frames": 100_000, "envs": 2, "steps": 4_096, "data": tmp_path / "tried.npz"},
         "bc": {"frames": 60_000, "data": tmp_path / "log.npz"},
     }.get(name, {"frames": 40_000})
     cues = np.tile([[-1.0, 0], [1, 0]], (99, 1))

@@ -91,10 +91,16 @@ def test_a_killed_population_ends_as_one_that_was_left_alone(number, cli, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "name", ["sac", *(pytest.param(x, marks=pytest.mark.slow) for x in [*RECIPES, "mappo"] if x != "sac")]
+    "name",
+    [
+        "sac",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in [*RECIPES, "mappo", "selfplay"] if x != "sac"),
+    ],
 )
 def test_a_copy_trains_with_its_new_rate_in_any_recipe(name, tmp_path):
-    own = RECIPES.get(name, {"env": Relay, "collector": "inline"})
+    own = RECIPES.get(
+        name, {"env": Relay if name == "mappo" else "open_spiel:kuhn_poker", "collector": "inline"}
+    )
     own = own | {"lr_schedule": "constant"}
     data = {"data": random_decisions(own, tmp_path / "data.npz")} if name in ("bc", "iql") else {}
     settings = (
@@ -107,7 +113,10 @@ def test_a_copy_trains_with_its_new_rate_in_any_recipe(name, tmp_path):
     toolkit.sweep(recipe, out=tmp_path, population=2, evolve=["lr"], every=every, **settings)
     [copy] = [member for member in history(tmp_path)[1] if member["run"].endswith("002")]
     saved = last_checkpoint(run := tmp_path / "population-1" / copy["run"])
-    state = saved["optimizer_state_dict"] or saved["tracked"]["learner_runner"]
+    state = (
+        saved["optimizer_state_dict"]
+        or saved["tracked"]["learner_runner" if name == "mappo" else "learner_player"]
+    )
     rates = [read_toml(run / "config.toml")["lr"], *(group["lr"] for group in state["param_groups"])]
     assert rates == pytest.approx([copy["settings"]["lr"]] * len(rates), rel=1e-5)
     assert saved["frames"] >= settings["frames"]

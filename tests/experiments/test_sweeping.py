@@ -134,7 +134,7 @@ def test_a_time_limit_is_a_runs_whole_budget(tmp_path):
     assert not any("Unfinished" in warning for warning in toolkit.compare(tmp_path).warnings)
 
 
-@pytest.mark.parametrize("name", [*RECIPES, "mappo"])
+@pytest.mark.parametrize("name", [*RECIPES, "mappo", "selfplay"])
 def test_every_recipe_has_ranges_that_it_accepts(name, tmp_path):
     recipe = open_recipe(name)
     space = search_space(

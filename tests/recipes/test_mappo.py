@@ -6,12 +6,12 @@ import onnxruntime
 import pytest
 import torch
 from gymnasium.spaces import Discrete
-from pettingzoo import AECEnv
 from PIL import Image
 from torchrl.objectives.value import GAE
 
 import toolkit
 from tests.helpers import last_checkpoint, rows, summary
+from tests.tiny_games import Nim
 from tests.tiny_teams import Mixed, Recall, Relay, RelayWithState, Secret, number, twice
 from toolkit import InputError
 from toolkit.collect import make_collector
@@ -277,15 +277,11 @@ def test_the_commands_work_on_a_pettingzoo_env(cli, tmp_path):
     assert Image.open(tmp_path / "tag.gif").size == (700, 700)
 
 
-class InTurns(AECEnv):
-    metadata, possible_agents = {}, ("white", "black")
-
-
 def test_an_env_in_turns_is_converted_if_pettingzoo_can(tmp_path):
     both = [train(tmp_path / name, env=f"mpe2.simple_spread_v3:{name}") for name in ("env", "parallel_env")]
     assert both[0].evaluation == both[1].evaluation
     with pytest.raises(InputError, match=r"turn-based.*is_parallelizable"):
-        train(tmp_path / "turns", env=InTurns)
+        train(tmp_path / "turns", env=Nim)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import re
 import shutil
 from pathlib import Path
@@ -14,6 +15,7 @@ from gymnasium.spaces import Box, Dict
 from tests.envs.test_as_written import Grid, Thermostat
 from tests.helpers import last_checkpoint, random_decisions, rows, summary
 from tests.tiny_envs import Costly, Counter, Line
+from tests.tiny_games import in_turns
 from tests.tiny_teams import twice
 from toolkit import InputError
 from toolkit.cli.recipes import recipe_sources
@@ -27,6 +29,8 @@ BASES = {
     "ppo": {"steps": 8, "minibatch": 8, "epochs": 2, "collector": "inline"},
     "mappo": {"steps": 8, "minibatch": 8, "epochs": 2, "collector": "inline"},
     "ppo_lagrangian": {"steps": 8, "minibatch": 8, "epochs": 2, "collector": "inline", "cost_limit": 1},
+    "selfplay": {"steps": 8, "minibatch": 8, "epochs": 2, "collector": "inline", "pool_every": 1}
+    | {"eval_every": 0, "save_every": 0, "max_episode_steps": 12},
     "a2c": {"steps": 8, "ranks": 1, "core": "mlp"},
     "a3c": {"steps": 8, "workers": 1, "log_every": 48},  # one worker that never pauses repeats
     "reinforce": {"ranks": 1},
@@ -195,6 +199,12 @@ LEARNING = {
     "expectile": (0.95, {}),
     "greed": (0, {}),
     "share": (False, {}),
+    "past_games": (1, {}),
+    "barrier": (9, {}),
+    "step_weight": (50, {}),
+    "magnet": (9, {"pool_every": 9}),
+    "pool": (1, {"frames": 80}),
+    "pool_every": (9, {"pool": 1}),
     "critic": ("local", {}),
     "core_burn_in": (0, RECURRENT),
 }
@@ -221,6 +231,8 @@ OWN = {
         "stop_at": (-1e6, {"eval_every": 16}),
     },
     "iql": FOR_REPLAY | {"stop_at": (-1e6, {"eval_every": 16})},
+    "selfplay": {"stop_at": (-1e6, {"eval_every": 16})},
+    "ppo_lagrangian": {"stop_at": (-1e6, LEARNING["stop_at"][1] | {"cost_limit": 99})},
     "threaded_ac": {"collector": ("async", {})},
     "mappo": {"network": (Linear, {"critic": "local"}), "lr_schedule": ("constant", {})},
     "a3c": {"normalize_images": (True, {"env": "toolkit/Catch-v0", "lr": 1e-4})},
@@ -242,7 +254,7 @@ RECORDING = {
     "log_every": (32, {}),
     "eval_every": (16, {"log_every": 16}),
     "save_every": (16, {"log_every": 16}),
-    "eval_episodes": (2, {}),
+    "eval_episodes": (3, {}),
     "eval_sample": (True, {}),
     "eval_max_episode_steps": (2, {}),
 }
@@ -262,6 +274,7 @@ SHARED = {
     "config/test_config.py": "preset",
     "learn/test_replay.py": "replay_dir",
     "recipes/test_bc.py": "data lends_network",
+    "games/test_selfplay.py": "information",
     "logs/test_reading.py": "columns",
     "run/test_figures.py": "info_sum best_by",
     "run/test_steering.py": "stop_on time_limit eval_env eval_env_kwargs",
@@ -277,7 +290,10 @@ NOT_APPLICABLE = {
     ("dqn", "critic_keys"),  # refused
     ("csac", "normalize_rewards"),  # refused
     ("td3", "targets"),  # the navigation task's actions are discrete
-    *(("mappo", name) for name in ("wrappers", "frame_stack", "scene_heads", "targets")),  # refused
+    *itertools.product(
+        ("mappo", "selfplay"), ("wrappers", "frame_stack", "scene_heads", "targets")
+    ),  # refused
+    *(("selfplay", name) for name in ("scale_actions", "scale_near_bounds", "eval_sample")),  # it samples
 }
 
 
@@ -287,7 +303,9 @@ def recipe_module(name):
 
 def is_slow(recipe, name):
     starts_processes = name in ("ranks", "collector") and recipe != "ppo"
-    return starts_processes or (recipe in ("a3c", "mappo", "ppo_lagrangian") and name in SHARED_WITH_PPO)
+    return starts_processes or (
+        recipe in ("a3c", "mappo", "ppo_lagrangian", "selfplay") and name in SHARED_WITH_PPO
+    )
 
 
 def cases(table):
@@ -315,6 +333,7 @@ def train(tmp_path_factory):
         if not any(out.iterdir()):
             settings = TINY | BASES[recipe] | settings
             settings |= {"env": twice(settings["env"])} if recipe == "mappo" else {}
+            settings |= {"env": in_turns(settings["env"])} if recipe == "selfplay" else {}
             settings["wrappers"] = [*settings.get("wrappers", ()), *[Costly] * ("cost_limit" in settings)]
             known = {name: value for name, value in settings.items() if name in settings_of(module.Config)}
             known |= (

@@ -27,6 +27,16 @@ def assert_as_recorded(weights, name):
     torch.testing.assert_close(without_statistics(weights), recorded, atol=tolerance, rtol=tolerance)
 
 
+# Only a game, which no release had, takes other values than before.
+LEFT_TO_THE_RUN = {("sample", "False", "None"), ("episodes", "10", "None")}
+
+
+def test_an_older_run_is_still_played_greedily_for_ten_episodes():
+    run = RELEASE.parent / "format-1"
+    assert toolkit.evaluate(run) == toolkit.evaluate(run, episodes=10, sample=False)
+    assert toolkit.evaluate(run) != toolkit.evaluate(run, sample=True)
+
+
 def assert_takes_the_same_calls(now, before):
     positional = [name for name, kind, _ in before if kind.startswith("POSITIONAL")]
     assert [name for name, *_ in now[: len(positional)]] == positional
@@ -39,6 +49,7 @@ def assert_takes_the_same_calls(now, before):
             or by_name[name][1] == default
             or re.match(r"<|\w+\(", default)
             or name == "frame_size"
+            or (name, default, by_name[name][1]) in LEFT_TO_THE_RUN
         )
     for name in by_name.keys() - {name for name, *_ in before}:
         assert by_name[name][1] is not None or by_name[name][0].startswith("VAR"), f"{name} is required"

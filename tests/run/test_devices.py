@@ -13,6 +13,7 @@ import torch
 from tests.helpers import last_checkpoint, random_decisions, small_config
 from tests.pretend_gpu import WrongDevice, on_pretend_gpu, pretend_gpu, traffic
 from tests.tiny_envs import Costly
+from tests.tiny_games import Nim, Trio
 from tests.tiny_teams import Relay
 from toolkit.parallel.processes import Children
 from toolkit.recipes import a2c, dqn, ppo, sac, td3
@@ -49,6 +50,8 @@ CASES = {
     "threaded_ac": {"steps": 4, "replay_size": 32, "minibatch": 8},
     "mappo": PPO | {"env": Relay, "core": "gru", "sequence": 4},
     "mappo async": PPO | {"env": "mpe2.simple_tag_v3:parallel_env", "collector": "async"},
+    "selfplay": PPO | {"env": Trio, "core": "gru", "sequence": 4},
+    "selfplay async": PPO | {"env": Nim, "collector": "async"},
     "a3c": ROOMS | {"steps": 4, "workers": 1},
 }
 

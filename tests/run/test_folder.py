@@ -11,7 +11,7 @@ from tests.helpers import contents, last_checkpoint, rows, small_config, summary
 from tests.tiny_envs import Awkward, Counter
 from toolkit import InputError
 from toolkit.recipes import ppo
-from toolkit.run import writer
+from toolkit.run import judging, writer
 
 TRAIN = "train ppo --collector inline --envs 2 --steps 8 --epochs 1 --frames 64 --eval-episodes 1"
 
@@ -102,7 +102,7 @@ def test_a_finished_run_is_left_alone(cli, tmp_path, monkeypatch):
     _, first, _ = cli(f"{TRAIN} --resume --out run")
     before = contents(tmp_path)
     assert cli(f"{TRAIN} --resume --out run")[1].splitlines()[1] == first.splitlines()[1]
-    monkeypatch.setattr(writer, "play_episodes", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(judging, "play_episodes", lambda *_: signal.raise_signal(signal.SIGTERM))
     assert cli("resume run --eval-episodes 5")[0] == 143
     assert contents(tmp_path) == before
 

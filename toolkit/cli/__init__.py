@@ -14,6 +14,8 @@ _COMMANDS = {
     ),
     "resume": ("training", "RUN [FLAGS]", "Continue a run, to its budget or to a new --frames."),
     "eval": ("evaluating", "RUN [FLAGS]", "Score a run's policy."),
+    "match": ("playing", "RUN OTHER", "Play a game's policy against another run's, or against random moves."),
+    "play": ("playing", "RUN [--seat SEAT]", "Play a game against a run's policy, in the terminal."),
     "sweep": ("studies", "RECIPE... --out DIR", "Train many recipes, settings and seeds side by side."),
     "compare": ("studies", "DIR... [FLAGS]", "Judge methods on each task and across tasks, and draw them."),
     "diagnose": ("studies", "RUN [--json]", "Say why a run may not be learning."),

@@ -6,19 +6,15 @@ from typing import Any, Literal
 
 import toolkit
 from toolkit.cli.arguments import parse_command, run_settings
+from toolkit.cli.opening import OPENING, SAMPLE
 from toolkit.config.fields import Setting
 from toolkit.errors import InputError
 from toolkit.experiments.tables import aligned
 
-_OPENING = [
-    Setting("checkpoint", Literal["last", "best"], "last", "Which of a folder's checkpoints to use."),
-    Setting("trust_code", bool, False, "Import the code that the run names."),
-    *run_settings("network", "encoder"),
-]
 _PLAYING = [
     Setting("seed", int, 0, "Seeds the episodes.", least=0),
-    Setting("sample", bool, False, "Sample actions instead of taking the most likely."),
-    *_OPENING,
+    SAMPLE,
+    *OPENING,
     *run_settings("env", "env_kwargs", "reset_kwargs", "scenes", "targets", "max_episode_steps", "wrappers"),
 ]
 
@@ -36,7 +32,8 @@ def video_command(arguments: Sequence[str]) -> None:
 def export_command(arguments: Sequence[str]) -> None:
     to = Setting("to", str, None, "The new .onnx or .pt2 file.")
     also = Setting("with", tuple[Literal["value", "probabilities"], ...], (), "More outputs.")
-    run, given = parse_command("export", "RUN", [to, also, *_OPENING], arguments)
+    seat = Setting("seat", str | None, None, "In a game whose seats have their own policies, whose.")
+    run, given = parse_command("export", "RUN", [to, also, seat, SAMPLE, *OPENING], arguments)
     if "to" not in given:
         raise InputError("Name the file to write with --to, such as policy.onnx or policy.pt2.")
     print(toolkit.export(run, also=given.pop("with", ()), **given))
@@ -44,7 +41,7 @@ def export_command(arguments: Sequence[str]) -> None:
 
 def eval_command(arguments: Sequence[str]) -> None:
     settings = [
-        Setting("episodes", int, 10, "How many episodes to play.", least=1),
+        Setting("episodes", int, 10, "How many episodes to play; of a game, as in the run.", least=1),
         Setting("json", bool, False, "Print one JSON object."),
         Setting("device", str, "cpu", "auto, cpu, cuda or cuda:N."),
         Setting("record", str | None, None, "Write the steps to this .npz file, which --data reads."),

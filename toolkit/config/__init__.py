@@ -11,6 +11,7 @@ from toolkit.config.learning_groups import (
     NormalizerSettings,
     Optimizer,
     OptimizerSettings,
+    SequenceSettings,
 )
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "QLearningConfig",
     "RankSettings",
     "RunConfig",
+    "SequenceSettings",
     "setting",
     "share_of_frames",
 ]

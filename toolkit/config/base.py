@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 from toolkit.config.budget import Share, within_budget
 from toolkit.config.fields import Setting, check_all, flag, settings_of
 from toolkit.config.groups import (
+    OPEN_SPIEL,
     EnvSettings,
     MachineSettings,
     RecordSettings,
@@ -203,10 +204,14 @@ def require_trust(
         code = [
             entry
             for entry in (value if isinstance(value, list | tuple) else [value])
-            if ":" in str(entry) and not callable(entry)
+            if ":" in str(entry) and not callable(entry) and not _is_game(name, str(entry))
         ]
         if code and name not in given and not trust_code:
             raise InputError(
                 f"This run's {name}, {code[0]!r}, is code that would be imported. "
                 f"Name it again with {flag(name)}, or pass --trust-code."
             )
+
+
+def _is_game(name: str, value: str) -> bool:
+    return name in ("env", "eval_env") and value.startswith(OPEN_SPIEL)

@@ -19,6 +19,7 @@ CollectorName = Literal["async", "sync", "inline", "server", "ray", "device", "t
 
 StopOn = Literal["recent", "running", "eval"]
 ATARI_FRAME_SIZE = 84
+OPEN_SPIEL = "open_spiel:"  # before the name of a game, which is not code
 WITHOUT_WORKERS = ("inline", "device", "thread")
 
 

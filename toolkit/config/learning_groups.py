@@ -160,6 +160,19 @@ class TeamSettings(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
+class GameSettings(Group):
+    _title = "Game"
+
+    share: bool = setting(True, "Seats with the same spaces share a policy.")
+    past_games: float = setting(
+        0.2, "The share of games in which all seats but one are played by an earlier policy.", least=0, most=1
+    )
+    information: Literal["auto", "perfect", "hidden"] = setting(
+        "auto", "Where it is hidden, the trained policy samples its moves. auto asks the game."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class PrecisionSettings(Group):
     _title = "Optimiser"
 
@@ -206,6 +219,22 @@ class CriticSettings(Group):
 
     value_weight: float = setting(0.5, "Weight of the critic's loss.", above=0)
     burn_in: int = setting(0, "Batches at the start that train only the critic.", least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SequenceSettings(Group):
+    """For a recipe that shuffles `Learner.samples` of a collected batch."""
+
+    _title = "Algorithm"
+
+    sequence: int = setting(
+        16, "Steps that gradients flow back through in a recurrent core.", least=1, ignored=no_core
+    )
+
+    def __post_init__(self: Any) -> None:
+        super().__post_init__()
+        if self.core != "mlp" and self.steps % self.sequence:
+            raise InputError(f"--sequence {self.sequence} must divide --steps {self.steps}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,8 @@ class History:
     def __init__(self, folder: RunFolder, summary: dict[str, Any]) -> None:
         self.summary, self.settings = summary, read_toml(folder.config)
         self.rows = read_numbers(folder.metrics)
+        if any("eval_rating" in row for row in self.rows):  # a game's return against itself says nothing
+            self.rows = [{k: v for k, v in row.items() if k != "episode_return"} for row in self.rows]
         self.is_too_short = len(self.rows) < _LEAST_ROWS
         self.frames = self.rows[-1]["frames"] if self.rows else 0
         self.episodes = self.rows[-1].get("episodes", 0) if self.rows else 0

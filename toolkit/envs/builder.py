@@ -10,6 +10,8 @@ from torchrl.envs import EnvBase
 
 from toolkit.envs import attributes
 from toolkit.envs.adapters.conforming import Conforming, ConformingVector, takes
+from toolkit.envs.adapters.from_aec import FromAEC, is_turn_based
+from toolkit.envs.adapters.from_open_spiel import FromOpenSpiel, is_open_spiel
 from toolkit.envs.adapters.from_pettingzoo import FromPettingZoo, has_agents
 from toolkit.envs.adapters.from_sb3 import is_vec_env
 from toolkit.envs.adapters.from_simulator import is_simulator
@@ -25,6 +27,7 @@ from toolkit.envs.wrappers import Wrapper
 from toolkit.errors import InputError
 from toolkit.parallel.forkserver import unguarded_script_hidden
 from toolkit.parallel.isolation import close_all, return_to_start_folder
+from toolkit.spaces.game import GameSpaces
 from toolkit.spaces.joint import TeamSpaces
 
 
@@ -41,10 +44,12 @@ class EnvBuilder:
     actions: int | None
     ignore_keys: Sequence[str]
     reads_state: bool
+    takes_turns: bool  # whether to play in turns even what could be played all at once
     evaluates: bool = False
     step_limit: int | None = None
     changes: dict[str, Any] = field(default_factory=dict)  # attributes that every new training env is given
-    # These three are learnt from the first copy.
+    # These four are learnt from the first copy.
+    game: GameSpaces | None = None
     team: TeamSpaces | None = None
     transforms: TransformState | None = None
     takes_tensors: bool = True
@@ -107,14 +112,18 @@ class EnvBuilder:
             return FromTorchRL(env)
         if isinstance(env, VectorEnv) or is_vec_env(env) or is_simulator(env):
             raise InputError(f"{self.name} returned a vector env, so it must take an argument num_envs.")
+        if self.wrappers and (has_agents(env) or is_open_spiel(env)):
+            raise InputError(
+                f"{self.name} has several agents, so --wrappers and --frame-stack do not fit it. "
+                "Wrap it in a function of your own, as with SuperSuit, or use --core gru for a memory."
+            )
+        if is_open_spiel(env):
+            return FromOpenSpiel(env, self.game, trains=not self.evaluates)
         if not (hasattr(env, "reset") and hasattr(env, "step")):
             raise InputError(f"{self.name} returned a {type(env).__name__}, not one env with reset and step.")
         if has_agents(env):
-            if self.wrappers:
-                raise InputError(
-                    f"{self.name} has several agents, so --wrappers and --frame-stack do not fit it. "
-                    "Wrap it in a function of your own, as with SuperSuit, or use --core gru for a memory."
-                )
+            if is_turn_based(env) and (self.takes_turns or not env.metadata.get("is_parallelizable")):
+                return FromAEC(env, self.game, self.ignore_keys, trains=not self.evaluates)
             return FromPettingZoo(
                 env, self.team, self.ignore_keys, self.reads_state, trains=not self.evaluates
             )

@@ -8,12 +8,14 @@ from typing import Any
 import gymnasium
 
 from toolkit.envs.adapters.conforming import ConformingVector
+from toolkit.envs.adapters.from_aec import FromAEC
 from toolkit.envs.adapters.from_envpool import PoolVector
 from toolkit.envs.adapters.from_pettingzoo import FromPettingZoo
 from toolkit.envs.adapters.from_simulator import VectorFromSimulator
 from toolkit.envs.adapters.from_torchrl_team import TeamFromTorchRL
 from toolkit.envs.adapters.plain import PlainEnv
 from toolkit.envs.adapters.single import SingleEnv
+from toolkit.envs.adapters.turns import Turns
 from toolkit.envs.masks import mask_reader
 from toolkit.envs.scores import layers, normalizes_observations
 from toolkit.envs.transforms import transforms_of
@@ -58,7 +60,7 @@ def _bare_vector(trial: gymnasium.Env) -> Any:
 
 def _tried_spaces(trial: gymnasium.Env, ignore_keys: Sequence[str], is_torchrl: bool) -> Spaces:
     """Its spaces, checked against a first observation, which also shows whether it gives masks."""
-    if isinstance(team := trial.unwrapped, FromPettingZoo):
+    if isinstance(team := trial.unwrapped, FromPettingZoo | Turns):
         team.spaces.check_observation(trial.reset(seed=0)[0])
         return team.spaces
     if isinstance(batched := _bare_vector(trial), TeamFromTorchRL):
@@ -99,7 +101,9 @@ def goal_rules(env: gymnasium.Env) -> dict[str, Callable[..., Any]]:
 
 def innermost(env: gymnasium.Env) -> Any:
     bare = env.unwrapped
-    own = bare._env if isinstance(bare, PlainEnv | FromPettingZoo) else getattr(bare, "torchrl", bare)
+    own = (
+        bare._env if isinstance(bare, PlainEnv | FromPettingZoo | FromAEC) else getattr(bare, "torchrl", bare)
+    )
     return getattr(own, "unwrapped", own)
 
 

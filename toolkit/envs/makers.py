@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.util
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -12,8 +13,10 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 from torchrl.envs import EnvBase
 
+from toolkit.config.groups import OPEN_SPIEL
 from toolkit.config.user_code import callables_in, import_callable, import_module
 from toolkit.envs.adapters.from_envpool import PoolVector
+from toolkit.envs.adapters.from_open_spiel import load_game
 from toolkit.envs.adapters.from_sb3 import VectorFromSB3, is_vec_env
 from toolkit.envs.adapters.from_simulator import VectorFromSimulator, is_simulator
 from toolkit.envs.adapters.from_torchrl import VectorFromTorchRL
@@ -160,11 +163,27 @@ class Pooled(Called):
         return self.function(size, self.kwargs | limit)
 
 
+@dataclasses.dataclass(frozen=True)
+class Spiel(Called):
+    """An OpenSpiel game. `function` is `load_game` with its name."""
+
+    is_stock = True
+
+    def returns_again(self, first: Any) -> bool:
+        return False
+
+
 def find_maker(
-    env: str | Callable[..., Any], kwargs: dict[str, Any], or_in_envpool: bool = False
+    env: str | Callable[..., Any],
+    kwargs: dict[str, Any],
+    or_in_envpool: bool = False,
+    takes_turns: bool = False,
 ) -> Registered | Called:
     if not isinstance(env, str):
         return Called(env, kwargs)
+    if env.startswith(OPEN_SPIEL):
+        require_extra(env, "open-spiel", "pyspiel")
+        return Spiel(functools.partial(load_game, env.removeprefix(OPEN_SPIEL)), kwargs)
     where, _, attribute = env.rpartition(":")
     if where.partition(".")[0] in ("mpe2", "pettingzoo"):
         require_extra(env, "pettingzoo", where.partition(".")[0])
@@ -184,8 +203,9 @@ def find_maker(
         return Registered(gymnasium.spec(attribute), kwargs)
     if "/" in env and not module and importlib.util.find_spec("pettingzoo"):
         pettingzoo = import_module("pettingzoo", "--env")
-        if env in getattr(pettingzoo, "parallel_registry", ()):
-            return Called(functools.partial(pettingzoo.make, "parallel", env), kwargs)
+        for api in ("aec", "parallel") if takes_turns else ("parallel", "aec"):
+            if (name := re.sub(r"_(v\d+)$", r"-\1", env)) in getattr(pettingzoo, f"{api}_registry", ()):
+                return Called(functools.partial(pettingzoo.make, api, name), kwargs)
     if module:
         hint = suggest(attribute, [*callables_in(module), *gymnasium.registry])
         raise InputError(f"{where} neither defines nor registers {attribute!r}.{hint}")
@@ -193,7 +213,8 @@ def find_maker(
         return Pooled(functools.partial(PoolVector, env), kwargs)
     raise InputError(
         f"There is no env {env!r}.{suggest(env, gymnasium.registry)} If a package registers it, write "
-        "module:Id. If it is EnvPool's, add --env-backend envpool."
+        "module:Id. If it is EnvPool's, add --env-backend envpool. If it is OpenSpiel's, write "
+        f"{OPEN_SPIEL}NAME."
     )
 
 

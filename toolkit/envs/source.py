@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from toolkit.config.fields import settings_of
 from toolkit.config.groups import ATARI_FRAME_SIZE, EnvSettings, NavigationSettings
+from toolkit.config.learning_groups import GameSettings
 from toolkit.config.toml import is_placeholder
 from toolkit.envs import attributes
 from toolkit.envs.adapters.conforming import ConformingVector
@@ -24,6 +25,7 @@ from toolkit.envs.wrappers import Wrapper, resolve_wrappers
 from toolkit.errors import InputError, missing_extra, suggest
 from toolkit.parallel.isolation import close_all, env_code, process_kept, return_to_start_folder
 from toolkit.spaces import Spaces
+from toolkit.spaces.game import GameSpaces
 from toolkit.spaces.joint import TeamSpaces
 
 NO_ENV = "none"
@@ -33,8 +35,9 @@ class EnvSource(EnvBuilder):
     """Makes envs from a Gymnasium id, `module:Id`, `module:callable`, `file.py:callable` or a callable.
 
     Building one makes a trial env, so a wrong name or argument is refused before any worker starts. The
-    keywords are the flags of the same names, and `reads_state` keeps a PettingZoo env's `state()`. One that
-    `only_plays` is for evaluation, and so needs no C++ form of a Gymnasium env.
+    keywords are the flags of the same names, and `reads_state` keeps a PettingZoo env's `state()`. With
+    `takes_turns`, an AEC env is a game even if its agents could act at once. One that `only_plays` is for
+    evaluation, and so needs no C++ form of a Gymnasium env.
     """
 
     def __init__(
@@ -54,13 +57,14 @@ class EnvSource(EnvBuilder):
         info_sum: Sequence[str] = (),
         frame_size: int | None = None,
         reads_state: bool = True,
+        takes_turns: bool = False,
         info_keys: Sequence[str] = (),
         only_plays: bool = False,
     ) -> None:
         kwargs, reset_kwargs = dict(kwargs or {}), dict(reset_kwargs or {})
         _require_stored([("env", env), *kwargs.items(), *reset_kwargs.items()], wrappers)
         settings_of(EnvSettings)["env_backend"].check(env_backend)
-        maker = find_maker(env, kwargs, or_in_envpool=env_backend == "envpool")
+        maker = find_maker(env, kwargs, or_in_envpool=env_backend == "envpool", takes_turns=takes_turns)
         if isinstance(maker, Called):
             maker = dataclasses.replace(maker, ignore_keys=ignore_keys, reads_state=reads_state)
         self.pool: EnvPool | AtariPool | None = None
@@ -85,6 +89,7 @@ class EnvSource(EnvBuilder):
             actions=actions,
             ignore_keys=ignore_keys,
             reads_state=reads_state,
+            takes_turns=takes_turns,
         )
         if self.vectorized and (self.wrappers or (max_episode_steps and type(maker) is Called)):
             raise InputError(
@@ -109,6 +114,7 @@ class EnvSource(EnvBuilder):
         navigation = {name: settings[name] for name in names if settings.keys() >= names and settings[name]}
         options = {name: settings[name] for name in settings_of(EnvSettings) if name in settings}
         options["reads_state"] = settings.get("critic") != "local"
+        options["takes_turns"] = settings.keys() >= settings_of(GameSettings).keys()
         is_single = settings.get("envs") == 1 and (settings.get("ranks") or 1) == 1
         with process_kept(), env_code("The env", settings.get("env_timeout", math.inf)):
             source = cls(kwargs=options.pop("env_kwargs") | navigation, **options, only_plays=only_plays)
@@ -148,8 +154,12 @@ class EnvSource(EnvBuilder):
 
     def for_rendering(self) -> "EnvSource":
         """A source whose envs draw RGB arrays, if they can be asked to."""
+        if self.game and not self.facts.draws:  # its text is drawn instead
+            return self
         source = copy.copy(self)
-        source.maker = self.maker.rendering(self.vectorized, self.facts.draws and self.team is not None)
+        source.maker = self.maker.rendering(
+            self.vectorized, self.facts.draws and bool(self.team or self.game)
+        )
         return source
 
     def make_vector(self, size: int, seed: int | None = None) -> ConformingVector:
@@ -197,6 +207,7 @@ class EnvSource(EnvBuilder):
         self.trial, self.goal_rules = trial, goal_rules(trial)
         self.spaces, self.takes_tensors = self.facts.spaces, self.facts.takes_tensors
         self.team = self.spaces if isinstance(self.spaces, TeamSpaces) else None
+        self.game = self.spaces if isinstance(self.spaces, GameSpaces) else None
         if self.facts.has_transforms:
             with process_kept():
                 self.transforms = TransformState(

@@ -14,18 +14,20 @@ from torch import nn
 
 from toolkit.config import RunConfig
 from toolkit.envs import EnvSource
+from toolkit.envs.adapters.from_aec import FromAEC
 from toolkit.envs.adapters.from_pettingzoo import FromPettingZoo
 from toolkit.envs.info_numbers import Episode, as_number, entries, is_summed, logged_as
 from toolkit.errors import printable
 from toolkit.experiments.choosing import choose
 from toolkit.experiments.random_play import Played, play_randomly
-from toolkit.models import ActorCritic, Team
+from toolkit.models import ActorCritic, Players, Team
 from toolkit.models.architecture import Architecture
 from toolkit.parallel.isolation import env_code, process_kept
-from toolkit.recipes import mappo, ppo
+from toolkit.recipes import mappo, ppo, selfplay
 from toolkit.run.building import architecture_for
 from toolkit.run.limits import require_room
 from toolkit.spaces import Spaces
+from toolkit.spaces.game import GameSpaces
 from toolkit.spaces.joint import TeamSpaces
 
 _MOST_STEPS, _MOST_SECONDS = 3_000, 3.0
@@ -62,6 +64,8 @@ def check_env(env: str | Callable[..., Any], **settings: Any) -> EnvReport:
     spaces, report.facts = source.spaces, {"Env": source.name}
     if isinstance(spaces, TeamSpaces):
         report.facts |= _of_team(spaces, mappo.Config(env=env, preset="none", **settings))
+    elif source.game:
+        report.facts |= _of_game(source.game, selfplay.Config(env=env, preset="none", **settings))
     else:
         model = ActorCritic(spaces, architecture_for(ppo.Config(env=env, preset="none", **settings), source))
         report.facts |= _of_agent(spaces, model)
@@ -108,6 +112,16 @@ def _of_team(spaces: TeamSpaces, config: RunConfig) -> dict[str, str]:
     return facts
 
 
+def _of_game(spaces: GameSpaces, config: RunConfig) -> dict[str, str]:
+    players = Players.from_config(spaces, config)
+    hidden = "hidden, or not said to be perfect, so the trained policy samples its moves"
+    facts = {"Information": hidden if spaces.is_hidden else "perfect, so the trained policy is greedy"}
+    for title, names in spaces.groups.items():
+        own = {"Seats": ", ".join(names)} | _of_agent(spaces.seats[names[0]], players.policies[title])
+        facts |= {f"{name} of group {title}": text for name, text in own.items()}
+    return facts
+
+
 def _describe_play(source: EnvSource, played: Played, report: EnvReport) -> None:
     episodes, steps, place = played.episodes, played.steps, "two envs" if played.envs > 1 else "one env"
     report.facts["Speed"] = f"{1 / played.seconds_a_frame:,.0f} steps a second, in {place}"
@@ -119,6 +133,9 @@ def _describe_play(source: EnvSource, played: Played, report: EnvReport) -> None
         report.facts |= _what_is_logged(episodes, played.last_info, source.info_sum)
     elif not source.step_limit:
         report.warnings.append(f"No episode ended in {steps:,} steps. Consider --max-episode-steps.")
+    for seat, name in enumerate(source.game.seats if source.game else ()):
+        if seat not in played.movers:
+            report.warnings.append(f"{name} had no turn in {steps:,} moves. Does step set agent_selection?")
     if not played.was_paid:
         report.warnings.append(
             f"Random actions earned no reward in {steps:,} steps, so learning may be slow."
@@ -144,21 +161,24 @@ def _what_is_logged(
 
 def _run_upstream_checker(source: EnvSource, report: EnvReport) -> None:
     """Its findings are warnings: it is stricter than the toolkit, and it ignores masks."""
-    if source.facts.is_simulator:  # it cannot be seeded as Gymnasium asks
+    # A simulator cannot be seeded as Gymnasium asks.
+    if source.facts.is_simulator or (source.game and not isinstance(source.trial.unwrapped, FromAEC)):
         return
     with closing(source.make()) as env, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         warnings.filterwarnings("ignore", "The old environment creation API")  # of PettingZoo's own modules
         warnings.filterwarnings("ignore", ".*symmetric and normalized space")  # the toolkit scales actions
-        team = env.unwrapped if isinstance(env.unwrapped, FromPettingZoo) else None
+        if source.game:  # these are remarks on style
+            warnings.filterwarnings("ignore", module="pettingzoo.test")
+        team = env.unwrapped if isinstance(env.unwrapped, FromPettingZoo | FromAEC) else None
         try:
             if team is None:
                 gymnasium_check(env, skip_render_check=True, skip_close_check=True)
             elif importlib.util.find_spec("pettingzoo"):
-                from pettingzoo.test.parallel_test import parallel_api_test
+                from pettingzoo.test import api_test, parallel_api_test
 
                 with redirect_stdout(None):
-                    parallel_api_test(team._env, num_cycles=100)
+                    (api_test if source.game else parallel_api_test)(team._env, num_cycles=100)
         except Exception as error:
             whose = "Gymnasium" if team is None else "PettingZoo"
             report.warnings.append(f"{whose}'s checker stopped: {_one_line(error) or type(error).__name__}")

@@ -12,11 +12,11 @@ from toolkit.envs import EnvSource
 from toolkit.errors import InputError
 from toolkit.experiments.random_play import play_randomly
 from toolkit.parallel.isolation import process_kept
-from toolkit.recipes import csac, mappo, ppo
+from toolkit.recipes import csac, mappo, ppo, selfplay
 from toolkit.spaces import Spaces
 from toolkit.spaces.joint import TeamSpaces
 
-CONFIGS = {"mappo": mappo.Config, "csac": csac.Config, "ppo": ppo.Config}
+CONFIGS = {"mappo": mappo.Config, "csac": csac.Config, "ppo": ppo.Config, "selfplay": selfplay.Config}
 _FEW_FRAMES = 200_000  # with fewer, ppo has only begun on most tasks
 # csac needs far fewer frames than ppo, so it is sooner done where a step costs as much as its update.
 _COSTLY_STEP, _COSTLY_STEP_WITH_IMAGES = 0.002, 0.02  # seconds
@@ -43,6 +43,8 @@ def choose_for(given: Mapping[str, Any]) -> Choice:
 def choose(source: EnvSource, given: Mapping[str, Any], time_a_step: Callable[[], float]) -> Choice:
     """The env is stepped only if nothing else decides, because it may be a robot."""
     spaces = source.spaces
+    if source.game:
+        return Choice("selfplay", f"the env is a game in which {len(source.game.seats)} players take turns")
     if isinstance(spaces, TeamSpaces):
         return Choice("mappo", f"the env has {len(spaces.agents)} agents")
     if not _suits_csac(spaces):

@@ -6,12 +6,13 @@ import re
 from typing import Any
 
 from toolkit.config.toml import from_stored
+from toolkit.models.deployed import Deployed
 from toolkit.store.checkpoint import Checkpoint
 
 
-def facts_of(checkpoint: Checkpoint, opset: int | None) -> dict[str, str]:
+def facts_of(checkpoint: Checkpoint, policy: Deployed, opset: int | None) -> dict[str, str]:
     """The file is meant to be handed on, so it gets no folders, and no text from the env's arguments."""
-    settings, spaces = from_stored(checkpoint["config"]), checkpoint["model"]["spaces"]
+    settings, spaces = from_stored(checkpoint["config"]), policy.agent.spaces.describe()
     arguments = settings.get("env_kwargs", {}).items()
     tables = {
         "env_kwargs": {name: own for name, own in arguments if isinstance(own, int | float)},

@@ -13,6 +13,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 from tensordict import TensorDict
 
 from toolkit.config.fields import Setting
@@ -21,10 +22,11 @@ from toolkit.experiments.export_facts import facts_of
 from toolkit.experiments.outputs import output_draft, output_file
 from toolkit.experiments.tables import aligned
 from toolkit.graphs import unchecked_distributions
+from toolkit.models import Agent, Players
 from toolkit.models.actor import Actor
 from toolkit.models.deployed import Deployed, action_name
 from toolkit.models.policy import normalized_arrays
-from toolkit.run.loading import stored_model, stored_normalizers, with_own_code
+from toolkit.run.loading import require_no_seat, stored_model, stored_normalizers, with_own_code
 from toolkit.spaces import MASK, Arrays, Leaf
 from toolkit.store.folder import open_checkpoint
 
@@ -61,11 +63,16 @@ def export(
     encoder: str | Callable[..., Any] | None = None,
     trust_code: bool = False,
     also: Sequence[Literal["value", "probabilities"]] = (),
+    sample: bool | None = None,
+    seat: str | int | None = None,
 ) -> Exported:
-    """Write a run's greedy policy as ONNX (`.onnx`) or a `torch.export` program (`.pt2`).
+    """Write a run's policy as ONNX (`.onnx`) or a `torch.export` program (`.pt2`).
 
     The file takes a batch of raw observations, with any mask and recurrent state, and gives legal actions.
     `also` names more outputs. It is loaded and compared with the policy, and is not kept if they differ.
+
+    It is greedy, unless `sample` is set or it plays a game with hidden information. One that samples also
+    gives its `probabilities`. In a game whose seats have their own policies, `seat` says whose to write.
     """
     path = output_file(to, (".onnx", ".pt2"))
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads it as it is imported
@@ -79,10 +86,16 @@ def export(
             importlib.import_module(name)
     code, trust_code = with_own_code(run, {"network": network, "encoder": encoder}, trust_code)
     stored = open_checkpoint(run, checkpoint)
-    policy = stored_model(stored, run, "cpu", code, trust_code).deployed().eval()
+    agent = stored_model(stored, run, "cpu", code, trust_code)
+    policy = _of_seat(agent, seat).deployed().eval()
+    policy.samples = agent.samples if sample is None else sample
+    if policy.samples and not isinstance(policy.agent.spaces.action_space, Discrete):
+        raise InputError("An exported file can sample only a Discrete action. Leave out --sample.")
     policy.normalizers = stored_normalizers(stored)
     kind = tuple[Literal["value", "probabilities"], ...]
-    policy.also = tuple(dict.fromkeys(Setting("with", kind, ()).check(also)))
+    policy.also = tuple(
+        dict.fromkeys([*Setting("with", kind, ()).check(also), *["probabilities"] * policy.samples])
+    )
     generator = np.random.default_rng(0)
     inputs = _random_inputs(policy, 3, generator)
     with output_draft(path) as draft:
@@ -93,7 +106,7 @@ def export(
                 with mock.patch.object(TensorDict, "reshape", _reshape):
                     program = torch.export.export(policy, (_tensors(inputs),), dynamic_shapes=(shapes,))
                 runner = (_write_onnx if is_onnx else _write_program)(
-                    program, list(inputs), names, draft, facts_of(stored, _OPSET if is_onnx else None)
+                    program, list(inputs), names, draft, facts_of(stored, policy, _OPSET if is_onnx else None)
                 )
             except OSError:
                 raise
@@ -105,6 +118,17 @@ def export(
                 ) from error
         checked = sum(_check(policy, runner, size, generator) for size in _BATCH_SIZES)
         return Exported(path, _layout(inputs), _layout(runner(inputs)), checked)
+
+
+def _of_seat(agent: Agent, seat: str | int | None) -> Agent:
+    if not isinstance(agent, Players):
+        require_no_seat(seat)
+        return agent
+    if seat is None and len(agent.policies) > 1:
+        raise InputError(
+            f"The seats have their own policies. Name one with --seat: {', '.join(agent.spaces.seats)}."
+        )
+    return agent.policy_of(seat or 0)
 
 
 def _reshape(data: TensorDict, *shape: Any) -> TensorDict:
@@ -154,6 +178,10 @@ def _check(policy: Deployed, runner: Runner, size: int, generator: np.random.Gen
             runner(inputs | carried),
         )
         expected = {action_name(p): v for p, v in spaces.action_columns(decision["action"]).items()}
+        if policy.samples:  # any action with a chance is right
+            picked = got["action"] - spaces.action_space.start  # type: ignore[attr-defined]
+            is_possible = got["probabilities"][np.arange(size), picked] > 0
+            expected["action"] = np.where(is_possible, got["action"], expected["action"])
         if policy.also:
             plain = policy(_tensors(inputs | carried))
             expected |= {name: plain[name].numpy(force=True) for name in policy.also}

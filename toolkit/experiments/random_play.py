@@ -14,6 +14,7 @@ from toolkit.models.distribution import uniform_actions
 from toolkit.parallel.isolation import env_code
 from toolkit.parallel.watchdog import beat
 from toolkit.spaces import MASK
+from toolkit.spaces.game import SEAT
 
 
 class Played(NamedTuple):
@@ -23,17 +24,22 @@ class Played(NamedTuple):
     was_paid: bool
     episodes: list[Episode]
     last_info: Mapping[str, Any]
+    movers: set[int]  # the seats of a game that had a turn
 
 
 def play_randomly(source: EnvSource, timeout: float, most_steps: int, most_seconds: float) -> Played:
     spaces, generator = source.spaces, np.random.default_rng(0)
     size = 2 if source.steps_as_one else 1  # with one row, many wrong shapes would pass
     steps, spent, was_paid = 0, 0.0, False
+    movers: set[int] = set()
     with env_code("The env", timeout), closing(make_batch(source, range(size))) as envs:
         while steps < most_steps and spent < most_seconds:
+            movers.update(envs.observations[SEAT].tolist() if source.game else ())
             masks = envs.observations[MASK] if spaces.masked else None
             actions, began = uniform_actions(spaces, generator, size, masks), time.perf_counter()
             was_paid |= bool(envs.step(actions).rewards[0])
             spent, steps = spent + time.perf_counter() - began, steps + 1
             beat()
-        return Played(size, steps, spent / (size * steps), was_paid, envs.take_episodes(), envs.last_info)
+        return Played(
+            size, steps, spent / (size * steps), was_paid, envs.take_episodes(), envs.last_info, movers
+        )

@@ -13,11 +13,12 @@ from typing import Any, Literal
 
 import gymnasium
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from toolkit.config.fields import Setting
+from toolkit.envs.adapters.turns import Turns
 from toolkit.envs.batch import EnvBatch
-from toolkit.errors import InputError, missing_extra, notice, require_extra
+from toolkit.errors import InputError, missing_extra, notice, printable, require_extra
 from toolkit.experiments.outputs import output_draft, output_file
 from toolkit.models import Agent
 from toolkit.parallel.isolation import env_code, process_kept
@@ -37,7 +38,7 @@ def record_video(
     *,
     episodes: int = 1,
     seed: int = 0,
-    sample: bool = False,
+    sample: bool | None = None,
     fps: float | None = None,
     checkpoint: Literal["last", "best"] = "last",
     trust_code: bool = False,
@@ -60,6 +61,7 @@ def record_video(
     model, source, settings = open_to_play(stored, run, changes | {"seed": seed}, "cpu", trust_code)
     seeds = [derive_seed(settings["seed"], Stream.EVALUATION, index) for index in range(episodes)]
     generator = np.random.default_rng(derive_seed(settings["seed"], Stream.EVALUATION_ACTIONS))
+    sample = model.samples if sample is None else sample
     with (
         output_draft(path) as draft,
         process_kept(),
@@ -69,7 +71,11 @@ def record_video(
     ):
         frames = _play(model, envs, seeds, source.step_limit or STEP_LIMIT, generator if sample else None)
         write = _write_mp4 if is_mp4 else _write_gif
-        write(_one_size(frames), draft, fps or envs.single(0).metadata.get("render_fps") or 10)
+        write(
+            _one_size(frames),
+            draft,
+            fps or envs.single(0).metadata.get("render_fps") or (1 if source.game else 10),
+        )
     return path
 
 
@@ -99,7 +105,11 @@ def _play(
             yield camera.picture()
             if step.terminated[0] or step.truncated[0]:
                 break
-        notice("Episode {}: return {return:.4g} in {length} steps".format(number, **envs.episode(0, {})))
+        if isinstance(game := envs.unwrapped()[0], Turns):
+            returns = (f"{name} {paid:g}" for name, paid in zip(game.spaces.seats, game.returns, strict=True))
+            notice(f"Game {number}: {', '.join(returns)}")
+        else:
+            notice("Episode {}: return {return:.4g} in {length} steps".format(number, **envs.episode(0, {})))
 
 
 class _Camera:
@@ -109,6 +119,8 @@ class _Camera:
         self._envs, env = envs, envs.single(0)
         self._recent: deque[np.ndarray] = deque(maxlen=_SHOWN_STEPS)
         self._render = getattr(env.unwrapped, "draw_frame", env.render if env.render_mode else None)
+        if self._render is None and isinstance(game := env.unwrapped, Turns):
+            self._render = lambda: _written(game.text(0, shows_all=True))
         if self._render is None:
             notice("This env does not render to rgb_array, so the video shows its observations.")
 
@@ -158,6 +170,17 @@ class _Camera:
         )
         ImageDraw.Draw(picture).text((8, 6), caption, "black", font_size=15)
         return picture
+
+
+def _written(text: str) -> Image.Image:
+    from matplotlib import font_manager
+
+    picture, file = Image.new("RGB", (640, 480), "white"), font_manager.findfont("DejaVu Sans Mono")
+    lines = text.rstrip().split("\n")
+    size = max(8, int(min(64, 1_000 / (1 + max(map(len, lines))), 340 / len(lines))))
+    font = ImageFont.truetype(file, size)
+    ImageDraw.Draw(picture).multiline_text((16, 16), "\n".join(map(printable, lines)), "black", font)
+    return picture
 
 
 def _one_size(frames: Iterator[Image.Image]) -> Iterator[Image.Image]:

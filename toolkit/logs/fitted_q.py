@@ -16,6 +16,7 @@ from toolkit.models import Agent
 from toolkit.models.actor import Actor
 from toolkit.parallel.watchdog import beat
 from toolkit.spaces import MASK, Spaces, choice_counts
+from toolkit.spaces.game import GameSpaces
 from toolkit.spaces.joint import TeamSpaces
 
 LEAST_EPISODES, MOST_UNTRIED = 10, 0.25
@@ -36,7 +37,9 @@ class _Steps(NamedTuple):
 
 
 def can_be_estimated(agent: Agent) -> bool:
-    return not (agent.state_size or agent.spaces.has_images or isinstance(agent.spaces, TeamSpaces))
+    return not (
+        agent.state_size or agent.spaces.has_images or isinstance(agent.spaces, TeamSpaces | GameSpaces)
+    )
 
 
 def estimate(

@@ -3,6 +3,8 @@
 from toolkit.models.actor_critic import ActorCritic
 from toolkit.models.agent import Agent
 from toolkit.models.exploration import EpsilonGreedy, LastingNoise
+from toolkit.models.games.players import Players
+from toolkit.models.games.pool import Pool
 from toolkit.models.networks.perceptron import Features, WithinBounds, perceptron
 from toolkit.models.networks.sampling_actor import sampling_actor
 from toolkit.models.policy import Policy
@@ -16,7 +18,9 @@ __all__ = [
     "EpsilonGreedy",
     "Features",
     "LastingNoise",
+    "Players",
     "Policy",
+    "Pool",
     "Spaces",
     "Team",
     "TensorDictAgent",

@@ -1,7 +1,7 @@
 """What a run trains, saves and sends to its workers."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tensordict import TensorDict
@@ -64,3 +64,11 @@ class Agent(Decider):
     def metrics(self) -> dict[str, Tensor]:
         """Numbers to log after each batch."""
         return {}
+
+
+def share_statistics(agents: Iterable[Agent], statistics: list[Tensor]) -> None:
+    """Give each its own, from a list that has them all in turn."""
+    for agent in agents:
+        count = agent.normalizer.statistics_count
+        agent.add_statistics(statistics[:count])
+        statistics = statistics[count:]

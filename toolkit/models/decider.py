@@ -21,6 +21,8 @@ class Decider(nn.Module, ABC):
     """The parts of an observation that acting needs."""
     gives_outputs = False
     """Whether it leaves sampling to the actor, which can then give each env a random stream of its own."""
+    samples = False
+    """Whether it samples once it is trained, unless it is told otherwise."""
 
     @property
     def device(self) -> torch.device:

@@ -22,13 +22,14 @@ def action_name(path: Path) -> str:
 
 
 class Deployed(nn.Module):
-    """The greedy policy. Every input and output has a batch dimension first."""
+    """The greedy policy, unless it `samples` one choice. Every input and output has a batch axis first."""
 
     def __init__(self, agent: Decider) -> None:
         super().__init__()
         self.agent, self.legal = agent, LegalActions(agent.spaces)
         self.normalizers: Normalizers = {}
         self.also: tuple[str, ...] = ()
+        self.samples = False
 
     @property
     def leaves(self) -> list[Leaf]:
@@ -40,6 +41,10 @@ class Deployed(nn.Module):
         typed |= {MASK: inputs[MASK]} if agent.spaces.masked else {}
         typed |= {"core_state": inputs["state"]} if agent.state_size else {}
         rows, state = agent.greedy(typed := normalized(typed, self.normalizers))
+        if self.samples:  # the first of some exponential clocks to ring is a sample
+            chances = extra_output(agent, "probabilities", typed)
+            waits = -torch.rand_like(chances).clamp(1e-20, 1 - 1e-7).log()
+            rows = (chances / waits).argmax(-1, keepdim=True)
         results = self.legal(rows) | ({} if state is None else {"next_state": state})
         return results | {name: extra_output(agent, name, typed) for name in self.also}
 

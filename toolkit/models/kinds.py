@@ -9,10 +9,16 @@ from toolkit.config.toml import is_placeholder
 from toolkit.errors import InputError
 from toolkit.models.actor_critic import ActorCritic
 from toolkit.models.agent import Agent
+from toolkit.models.games.players import Players
 from toolkit.models.teams.team import Team
 from toolkit.models.tensordict_agent import TensorDictAgent
 
-_KINDS: dict[Any, Any] = {"actor-critic": ActorCritic, "team": Team, "tensordict": TensorDictAgent}
+_KINDS: dict[Any, Any] = {
+    "actor-critic": ActorCritic,
+    "team": Team,
+    "players": Players,
+    "tensordict": TensorDictAgent,
+}
 _OUR_OWN = re.compile(r"toolkit\.recipes\.[a-z]\w*:make_policy")
 
 

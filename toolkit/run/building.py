@@ -10,11 +10,12 @@ from toolkit.config.base import BaseConfig
 from toolkit.config.bases import QLearningConfig
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice
-from toolkit.models import ActorCritic, Team, TensorDictAgent
+from toolkit.models import ActorCritic, Players, Team, TensorDictAgent
 from toolkit.models.architecture import Architecture
 from toolkit.models.networks.front import Front
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.spaces import Spaces
+from toolkit.spaces.game import GameSpaces
 from toolkit.spaces.joint import TeamSpaces
 
 
@@ -36,6 +37,11 @@ def architecture_for(config: BaseConfig, env: EnvSource) -> Architecture:
 def make_team(config: BaseConfig, env: EnvSource) -> Team:
     _seed_weights(config)
     return Team.from_config(cast(TeamSpaces, env.spaces), config)
+
+
+def make_players(config: BaseConfig, env: EnvSource) -> Players:
+    _seed_weights(config)
+    return Players.from_config(cast(GameSpaces, env.spaces), config)
 
 
 def make_agent(

@@ -56,7 +56,7 @@ def play_episodes(
     if cut:
         limit = source.step_limit or STEP_LIMIT
         notice(f"warning: {cut} evaluation episodes were cut at {limit:,} steps (--max-episode-steps).")
-    return _summarize(episodes)
+    return summarize(episodes)
 
 
 def may_play_randomly(config: BaseConfig, source: EnvSource) -> bool:
@@ -81,7 +81,10 @@ def random_play(config: BaseConfig, source: EnvSource) -> dict[str, Any] | None:
     except Exception as error:
         notice(f"warning: the env failed under random actions, so they have no score: {error!r}")
         return None
-    scores = _summarize(episodes)
+    return as_baseline(summarize(episodes))
+
+
+def as_baseline(scores: dict[str, Any]) -> dict[str, Any]:
     kept = {name: scores[name] for name in ("episodes", "return_mean", "return_std", "length_mean")}
     return kept | {"return_most": max(scores["returns"])}
 
@@ -135,7 +138,7 @@ def _play_one_each(
     return episodes
 
 
-def _summarize(episodes: list[Episode]) -> dict[str, Any]:
+def summarize(episodes: list[Episode]) -> dict[str, Any]:
     returns = [episode["return"] for episode in episodes]
     names = sorted({name for episode in episodes for name in episode} - {"return"})
     means = {name: float(np.mean([e[name] for e in episodes if name in e])) for name in names}

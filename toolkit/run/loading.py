@@ -10,8 +10,9 @@ from toolkit.config.fields import check_all
 from toolkit.config.toml import from_stored, layered
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError
-from toolkit.models import Agent, Policy, Team
+from toolkit.models import Agent, Players, Policy, Team
 from toolkit.models.deployed import Normalizers
+from toolkit.models.games.seat_policy import SeatPolicy
 from toolkit.models.kinds import rebuilt_agent, unread_keys
 from toolkit.models.probe import probe
 from toolkit.models.teams.team_policy import TeamPolicy
@@ -33,19 +34,29 @@ def load_policy(
     network: Code | None = None,
     encoder: Code | None = None,
     trust_code: bool = False,
+    seat: str | int | None = None,
 ) -> Policy:
     """The policy in a run folder or a checkpoint file. It needs no env. `seed` seeds its sampling.
 
     A run with your own `network` or `encoder` needs that given again, or `trust_code` to import it by name.
     For a `TensorDictAgent`, `network` is the function that makes its policy. A team's policy takes and gives
-    dicts by agent.
+    dicts by agent. A game's takes what the player to move sees, and samples by default if information is
+    hidden. `seat` picks that seat's own.
     """
     given, trust_code = with_own_code(run, {"network": network, "encoder": encoder}, trust_code)
     stored = open_checkpoint(run, checkpoint)
     model = stored_model(stored, run, device, given, trust_code)
+    if isinstance(model, Players):
+        return SeatPolicy(model, seed, seat)
+    require_no_seat(seat)
     policy = TeamPolicy(model, seed) if isinstance(model, Team) else Policy(model, seed)
     policy._normalizers = stored_normalizers(stored)
     return policy
+
+
+def require_no_seat(seat: Any) -> None:
+    if seat is not None:
+        raise InputError("Only a turn-based game has seats. Leave the seat out.")
 
 
 def with_own_code(run: Any, given: dict[str, Any], trust_code: bool) -> tuple[dict[str, Any], bool]:

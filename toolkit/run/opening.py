@@ -7,7 +7,7 @@ import numpy as np
 
 from toolkit.config.base import BaseConfig
 from toolkit.config.groups import CostSettings
-from toolkit.config.learning_groups import DataSettings, TeamSettings
+from toolkit.config.learning_groups import DataSettings, GameSettings, TeamSettings
 from toolkit.envs import EnvSource
 from toolkit.envs.info_numbers import entries
 from toolkit.envs.source import NO_ENV
@@ -45,6 +45,14 @@ def columns_of(config: BaseConfig) -> dict[str, Any]:
 
 
 def require_kind(config: BaseConfig, env: EnvSource) -> None:
+    if isinstance(config, GameSettings) != bool(env.game):
+        if env.game:
+            raise InputError(
+                f"{env.name} is turn-based, so use the recipe selfplay. If it changes only after all its "
+                "agents have moved, set metadata['is_parallelizable'], and mappo takes it too."
+            )
+        found = "its agents act all at once. Use mappo" if env.team else "it has one agent. Use ppo"
+        raise InputError(f"{config.recipe} needs a turn-based game, and {env.name} is none: {found}.")
     has_agents, trains_team = isinstance(env.spaces, TeamSpaces), isinstance(config, TeamSettings)
     if has_agents and not trains_team:
         raise InputError(

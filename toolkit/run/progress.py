@@ -25,7 +25,7 @@ class Progress:
 
     def update(self, frames: int, row: Mapping[str, float], **words: str) -> None:
         self._shown |= words
-        for label, key in (("return", "episode_return"), ("eval", "eval_return")):
+        for label, key in (("return", "episode_return"), ("eval", "eval_return"), ("rating", "eval_rating")):
             if key in row:
                 self._shown[label] = f"{row[key]:.4g}"
         if self._bar is not None:

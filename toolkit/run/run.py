@@ -20,7 +20,7 @@ from toolkit.errors import InputError, notice
 from toolkit.graphs import around_compiling
 from toolkit.graphs.gpu import upload
 from toolkit.logs.log import read_log, split_episodes
-from toolkit.models import ActorCritic, Agent, Team, TensorDictAgent
+from toolkit.models import ActorCritic, Agent, Players, Team, TensorDictAgent
 from toolkit.parallel.isolation import process_kept, return_to_start_folder, seed_globals
 from toolkit.parallel.seeds import Stream, derive_seed
 from toolkit.parallel.watchdog import watching
@@ -28,6 +28,7 @@ from toolkit.run import building, opening, placement
 from toolkit.run.collecting import Collecting
 from toolkit.run.ending import Ending
 from toolkit.run.hardware import pick_device
+from toolkit.run.ladder import LADDER, Ladder
 from toolkit.run.limits import require_room
 from toolkit.run.loading import evaluation_env
 from toolkit.run.loggers import require_logger
@@ -145,6 +146,10 @@ class Run:
         """The same for an env with several agents, from a `TeamConfig`."""
         return building.make_team(self._config, self.env).to(self.device)
 
+    def make_players(self) -> Players:
+        """The same for a turn-based game, from a `GameConfig`."""
+        return building.make_players(self._config, self.env).to(self.device)
+
     def make_agent(self, make_policy: Callable[..., Any], **arguments: Any) -> TensorDictAgent:
         """An agent on this run's device, whose policy is `make_policy(run.env.spaces, **arguments)`.
 
@@ -175,6 +180,8 @@ class Run:
             {"model": model, **({} if learner is None else {"learner": learner}), **others}
         )
         self._normalizer_check = NormalizerCheck(parts)
+        if isinstance(model, Players):
+            parts[LADDER] = Ladder()
         if self.env.transforms:
             parts[ENV_TRANSFORMS] = self.env.transforms
         if self.ranks.rank == 0:

@@ -44,7 +44,7 @@ class TeamSpaces(Spaces):
             ignored,
             masked=any(own.masked for own in self.agents.values()),
         )
-        self.groups = _groups(self.agents)
+        self.groups = groups_of(self.agents)
         """The names of the agents that have the same spaces, under what their names have in common."""
 
     def joined(self, observations: Mapping[str, Any], **team: Any) -> dict[str, Any]:
@@ -52,7 +52,7 @@ class TeamSpaces(Spaces):
         zeros = np.zeros(len(self.agents), np.float32)
         own = dict.fromkeys(("rewards", "terminated", "truncated"), zeros)
         own["present"] = np.array([name in observations for name in self.agents], np.float32)
-        blanks = {name: _blank(each) for name, each in self.agents.items() if name not in observations}
+        blanks = {name: blank(each) for name, each in self.agents.items() if name not in observations}
         return {**observations, **blanks, TEAM: own | team}
 
     def describe(self) -> dict[str, Any]:
@@ -66,7 +66,7 @@ class TeamSpaces(Spaces):
         return cls(agents, data["state"] and rebuild_space(data["state"]))
 
 
-def _blank(own: Spaces) -> Any:
+def blank(own: Spaces) -> Any:
     """What stands in for an absent agent's observation."""
     arrays, whole = own.empty_observations(), dict[Any, Any]()
     for leaf in own.leaves:
@@ -78,7 +78,7 @@ def _blank(own: Spaces) -> Any:
     return whole[""]
 
 
-def _groups(agents: Mapping[str, Spaces]) -> dict[str, list[str]]:
+def groups_of(agents: Mapping[str, Spaces]) -> dict[str, list[str]]:
     def both(name: str) -> tuple[Any, Any]:
         return agents[name].observation_space, agents[name].action_space
 
@@ -88,8 +88,13 @@ def _groups(agents: Mapping[str, Spaces]) -> dict[str, list[str]]:
             group.append(name)
         else:
             found.append([name])
-    stems = [dict.fromkeys(re.sub(r"[\W_]*\d+$", "", name) or "agent" for name in group) for group in found]
+    stems = [dict.fromkeys(map(stem, group)) for group in found]
     titles = ["+".join(own) for own in stems]
     if len(set(titles)) < len(titles):
         titles = [group[0] for group in found]
     return dict(zip(titles, found, strict=True))
+
+
+def stem(name: str) -> str:
+    """An agent's name without its number."""
+    return re.sub(r"[\W_]*\d+$", "", name) or "agent"

@@ -73,7 +73,7 @@ class FromPettingZoo(gymnasium.Env):
                 "and infos."
             )
         observations, paid, *ends, infos = result
-        rewards = [_reward(agent, paid.get(agent, 0.0)) for agent in self._names]
+        rewards = [checked_reward(agent, paid.get(agent, 0.0)) for agent in self._names]
         terminated, truncated = ({agent for agent in self._names if own.get(agent)} for own in ends)
         self._present = self._live() - terminated - truncated
         truncated &= acted - terminated
@@ -161,7 +161,7 @@ class FromPettingZoo(gymnasium.Env):
         return info | {MASK: masks} if self.spaces.masked else info
 
 
-def _reward(agent: Any, paid: Any) -> float:
+def checked_reward(agent: Any, paid: Any) -> float:
     reward = paid if isinstance(paid, float) else as_number(as_numpy(paid))
     if reward is None or not math.isfinite(reward):
         raise FloatingPointError(f"The reward of {agent} is {paid!r}, and not one finite number.")
@@ -177,11 +177,6 @@ def _parallel(env: Any) -> Any:
         return env
     from pettingzoo.utils import aec_to_parallel
 
-    if not env.metadata.get("is_parallelizable"):
-        raise InputError(
-            "This env is turn-based: each agent sees the move before its own, so PettingZoo cannot have them "
-            "all act at once. If it changes only after all have moved, set metadata['is_parallelizable']."
-        )
     return aec_to_parallel(env)
 
 
@@ -193,22 +188,30 @@ def _first(env: Any, seed: int) -> tuple[Mapping[Any, Any], Mapping[Any, Any]]:
 
 
 def _spaces_of(env: Any, ignore_keys: Sequence[str], reads_state: bool) -> TeamSpaces:
+    _possible_agents(env)
+    agents = agent_spaces(env, _first(env, 0)[1], ignore_keys)
+    return TeamSpaces(agents, _state_space(env) if reads_state else None)
+
+
+def _possible_agents(env: Any) -> list[Any]:
     ids = [x.item() if isinstance(x, np.generic) else x for x in getattr(env, "possible_agents", ())]
     if not 0 < len(ids) <= _MOST_AGENTS:
         raise InputError(
             f"The env lists {len(ids):,} possible_agents. List all that may appear, {_MOST_AGENTS:,} at most."
         )
-    infos = _first(env, 0)[1]
+    return ids
+
+
+def agent_spaces(env: Any, infos: Mapping[Any, Any], ignore_keys: Sequence[str]) -> dict[Any, Spaces]:
+    """`infos` are those of a reset."""
+    ids = _possible_agents(env)
     masked = any(MASK in (infos.get(agent) or {}) for agent in ids)
     observed = {agent: env.observation_space(agent) for agent in ids}
     ignored = {agent: [key for key in ignore_keys if has_key(observed[agent], key)] for agent in ids}
     for key in set(ignore_keys).difference(*ignored.values()):
         names = [str(name) for own in observed.values() if isinstance(own, Mapping) for name in own]
         raise InputError(f"--ignore-keys: no agent's observation has a key {key!r}.{suggest(key, names)}")
-    agents = {
-        agent: Spaces(observed[agent], env.action_space(agent), ignored[agent], masked) for agent in ids
-    }
-    return TeamSpaces(agents, _state_space(env) if reads_state else None)
+    return {agent: Spaces(observed[agent], env.action_space(agent), ignored[agent], masked) for agent in ids}
 
 
 def _state_space(env: Any) -> gymnasium.Space | None:

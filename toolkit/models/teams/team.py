@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from toolkit.errors import InputError
 from toolkit.models.actor_critic import ActorCritic
-from toolkit.models.agent import Agent
+from toolkit.models.agent import Agent, share_statistics
 from toolkit.models.architecture import Architecture
 from toolkit.models.decider import Tensors, with_state
 from toolkit.models.distribution import chances, choose_tensors
@@ -129,11 +129,7 @@ class Team(Agent):
         return [sums for own, part in pairs for sums in own.model.statistics(part)]
 
     def add_statistics(self, statistics: list[Tensor]) -> None:
-        left = list(statistics)
-        for own in self._members:
-            count = own.model.normalizer.statistics_count
-            own.model.add_statistics(left[:count])
-            left = left[count:]
+        share_statistics(self.policies.values(), statistics)
 
     def metrics(self) -> dict[str, Tensor]:
         found = ((title, model.metrics()) for title, model in self.policies.items())

@@ -1,0 +1,158 @@
+"""What `selfplay` learns from, and what it learns."""
+
+import numpy as np
+import pyspiel
+import pytest
+import torch
+
+import toolkit
+from tests.bench.games import exploitability_of, losses_to_a_perfect_player
+from tests.helpers import last_checkpoint, rows
+from tests.tiny_games import Nim, Pennies, Recall, Script, Trio
+from toolkit.collect import make_collector
+from toolkit.envs import EnvSource
+from toolkit.models import Players, Pool
+from toolkit.recipes import selfplay
+from toolkit.spaces.game import DRAW, SIGNALS
+
+SMALL = {"envs": 16, "steps": 16, "minibatch": 128, "hidden": (32,), "lr": 5e-3, "frames": 12_000}
+SMALL |= {"collector": "inline", "device": "cpu", "eval_every": 0, "eval_episodes": 60}
+
+
+def train(out, **settings):
+    return selfplay.train(selfplay.Config(**SMALL | settings, out=out))
+
+
+def played(change=lambda players: None, **settings):
+    config = selfplay.Config(**SMALL | settings)
+    source = EnvSource.from_settings(vars(config))
+    players = Players.from_config(source.spaces, config)
+    change(players)
+    collector = make_collector(source, players, config)
+    collector.start(0)
+    batch = collector.collect().batch
+    collector.close()
+    return players, batch
+
+
+def steps(part):
+    """Each trained step's observation, reward, next observation, and whether it is an end or a cut."""
+    own = part[part["collector", "mask"]]
+    keys = ["observation", *(("next", key) for key in ("reward", "observation", "terminated", "truncated"))]
+    found = zip(*(own[key][:, 0].tolist() for key in keys), strict=True)
+    return [(seen, paid, None if ends else after, cut) for seen, paid, after, ends, cut in found]
+
+
+@pytest.mark.parametrize("core", ["mlp", "gru"])
+def test_a_step_goes_from_a_seats_turn_to_its_next(core):
+    players, batch = played(env=Script, envs=1, steps=8, past_games=0, core=core, sequence=4)
+    assert steps(players.split(batch)["seat"]) == [
+        (1, 1 + 2 + 4, 4, False),
+        (4, 8, 5, True),
+        (3, 100 + 200, 6, True),
+        (2, 10 + 20, None, False),
+    ]
+
+
+def test_the_last_round_of_a_batch_is_left_out_whatever_came_of_it():
+    players, batch = played(env=Pennies, envs=1, steps=4, past_games=0)
+    assert [seen for seen, *_ in steps(players.split(batch)["seat"])] == [1, 1, 0]
+
+
+def test_a_rival_plays_its_share_of_the_games_and_is_not_learnt_from():
+    def opposed(players):
+        players.policies["seat"].network.actor[-1].bias.data[:] = torch.tensor([-50.0, 50])
+        (pool := Pool(players, 2)).add()
+        players.policies["seat"].network.actor[-1].bias.data.neg_()
+        pool.next_rival()
+
+    players, batch = played(opposed, env=Pennies, envs=64, past_games=0.5)
+    is_rival, part = batch[SIGNALS][..., DRAW] < 0.5, players.split(batch)["seat"]
+    assert batch["action"][..., 0].equal(is_rival.long())
+    assert is_rival.float().mean() == pytest.approx(0.25, abs=0.04)
+    assert not is_rival.view(64, -1, 2).all(-1).any()
+    assert part["action"][part["collector", "mask"]].unique().tolist() == [0]
+
+
+def test_each_seats_memory_in_training_is_the_one_that_acted():
+    players, batch = played(env=Recall, core="lstm", sequence=4, past_games=0)
+    part, model = players.split(batch)["seat"].reshape(-1, 4), players.policies["seat"]
+    again, mask = model.log_prob(model(part)[0], part["action"]), part["collector", "mask"]
+    torch.testing.assert_close(again[mask], part["action_log_prob"][mask])
+    assert part["core_state"][mask].abs().sum() > 0
+
+
+@pytest.mark.parametrize(
+    "collector",
+    ["inline", *(pytest.param(own, marks=pytest.mark.slow) for own in ("async", "server", "torchrl"))],
+)
+def test_it_solves_nim_within_its_masks(tmp_path, collector):
+    policy = train(tmp_path, env=Nim, collector=collector).policy
+    taken = [1 + policy.act(np.eye(8)[stones], np.arange(3) < stones) for stones in (1, 2, 3, 5, 6, 7)]
+    assert taken == [1, 2, 3, 1, 2, 3]
+
+
+@pytest.mark.slow
+def test_with_hidden_information_it_mixes_its_moves_and_samples_them(tmp_path):
+    result = train(tmp_path, env=Pennies, frames=120_000, envs=128, minibatch=256)
+    for seen in ([1, 0], [0, 1]):
+        assert result.policy.probabilities(seen)[0] == pytest.approx(0.4, abs=0.06)
+    assert np.mean(result.policy.act_batch([[1, 0]] * 1_000)) == pytest.approx(0.6, abs=0.1)
+    assert {result.policy.act([1, 0], sample=False) for _ in range(20)} == {1}
+
+
+def test_a_memory_keeps_each_seats_own_cue(tmp_path):
+    assert train(tmp_path, env=Recall, core="gru", sequence=4).evaluation["return_mean"] > 0.9
+
+
+def test_three_seats_with_two_kinds_of_spaces_a_double_move_and_late_rewards(tmp_path):
+    result = train(tmp_path, env=Trio, information="perfect")
+    assert [result.policy.act(seen) for seen in ([1, 0], [0, 1], [1, 1], [1, 1, 1])] == [1, 0, 1, 3]
+    assert result.evaluation["return_mean"] == 1
+
+
+@pytest.mark.parametrize(
+    "game", [{"env": Recall, "core": "gru", "sequence": 4}, {"env": "open_spiel:leduc_poker"}]
+)
+def test_a_resume_is_exact_with_its_pool(tmp_path, game):
+    settings = game | {
+        "lr_schedule": "constant",
+        "pool_every": 1,
+        "pool": 3,
+        "resume": True,
+    }
+    for name, budgets in (("whole", [1_536]), ("parts", [768, 1_536])):
+        for frames in budgets:
+            train(tmp_path / name, **settings, frames=frames, past_games=0.5, eval_episodes=2)
+    whole, parts = (last_checkpoint(tmp_path / name) for name in ("whole", "parts"))
+    torch.testing.assert_close(whole["model_state_dict"], parts["model_state_dict"], atol=0, rtol=0)
+    torch.testing.assert_close(whole["tracked"]["pool"], parts["tracked"]["pool"], atol=0, rtol=0)
+    assert len(whole["tracked"]["pool"]["members"]) == 3
+
+
+def test_the_units_of_the_stakes_change_nothing(tmp_path):
+    class Dear(Pennies):
+        def pay(self, *rewards):
+            super().pay(*(1_024 * own for own in rewards))
+
+    plain, dear = (train(tmp_path / game.__name__, env=game, frames=1_024) for game in (Pennies, Dear))
+    assert dear.policy.probabilities([1, 0]) == pytest.approx(plain.policy.probabilities([1, 0]), abs=1e-4)
+    assert dear.evaluation["rating"] == plain.evaluation["rating"]
+
+
+def test_the_rating_picks_best(tmp_path):
+    result = train(tmp_path, env=Nim, frames=4_096, eval_every=512, lr=1e-3)
+    ratings = {row["frames"]: row["eval_rating"] for row in rows(tmp_path) if "eval_rating" in row}
+    assert ratings[torch.load(tmp_path / "best.pt")["frames"]] == max(ratings.values()) > 100
+    assert len(last_checkpoint(tmp_path)["tracked"]["evaluation.ladder"]["rungs"]) == 5
+    assert toolkit.diagnose(result).findings == []
+
+
+@pytest.mark.slow
+def test_default_flags_on_open_spiels_games(tmp_path):
+    def strength(name, frames, measure):
+        result = selfplay.train(selfplay.Config(env=f"open_spiel:{name}", frames=frames, out=tmp_path / name))
+        return measure(toolkit.load_policy(result.path), pyspiel.load_game(name))
+
+    assert strength("kuhn_poker", 2_000_000, exploitability_of) < 0.03
+    assert strength("tic_tac_toe", 1_000_000, losses_to_a_perfect_player)[0] == 0

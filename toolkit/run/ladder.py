@@ -1,0 +1,105 @@
+"""Evaluating a game's policy: it plays random moves and earlier checkpoints, and is given a rating."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from toolkit.envs import EnvSource
+from toolkit.models import Players
+from toolkit.run.evaluation import as_baseline, summarize
+from toolkit.run.games import Entrant, Games, play_games, usual_opening
+
+LADDER = "evaluation.ladder"
+_MOST_RUNGS, _ELO = 5, 400 / np.log(10)
+
+
+class Ladder:
+    """Earlier checkpoints, spread over the run. Each keeps the rating that it was given."""
+
+    def __init__(self) -> None:
+        self._rungs: list[dict[str, Any]] = []
+
+    def scores(
+        self,
+        players: Players,
+        frames: int,
+        source: EnvSource,
+        count: int,
+        seed: int,
+        sample: bool,
+        timeout: float,
+    ) -> dict[str, Any]:
+        """The returns are those against random moves, or beside itself where all seats are paid alike."""
+        own, earlier = Entrant(players, sample), Entrant(copy.deepcopy(players), sample)
+
+        def against(rival: Entrant) -> Games:
+            return play_games(own, rival, source, count, seed, usual_opening(own, rival), timeout)
+
+        played, ratings = [against(Entrant())], [0.0]
+        if played[0].returns.any() and not np.ptp(played[0].returns, axis=1).any():
+            together = _summary(play_games(own, own, source, count, seed, 0, timeout))
+            return together | {"rating": together["return_mean"]}
+        for rung in (rung for rung in self._rungs if rung["frames"] < frames):
+            earlier.agent.load_state_dict(rung["weights"], strict=False)  # type: ignore[union-attr]
+            played.append(against(earlier))
+            ratings.append(rung["rating"])
+        edges = [games.own - games.others.mean(1) for games in played]
+        stake = max([*(abs(own).max() for own in edges), *(rung["stake"] for rung in self._rungs)])
+        self._stake = float(stake)
+        shares = [0.5 + own.mean() / (2 * stake or 1) for own in edges]
+        results = played[0].results
+        figures = {
+            name: float(np.mean(results == own)) for name, own in (("wins", 1), ("draws", 0), ("losses", -1))
+        }
+        return _summary(played[0]) | {"rating": rating(shares, ratings, len(results))} | figures
+
+    def add(self, players: Players, frames: int, scores: Mapping[str, Any]) -> None:
+        """After `scores`. Where there is no room, the rung that leaves the smallest gap goes."""
+        if "wins" not in scores:
+            return
+        rung = {
+            "frames": frames,
+            "rating": scores["rating"],
+            "stake": self._stake,
+            "weights": players.weights(),
+        }
+        self._rungs = [*(own for own in self._rungs if own["frames"] < frames), rung]
+        if len(self._rungs) > _MOST_RUNGS:
+            places = np.array([0, *(own["frames"] for own in self._rungs)])
+            del self._rungs[(places[2:] - places[:-2]).argmin()]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rungs": self._rungs}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._rungs = list(state["rungs"])
+
+
+def rating(shares: list[float], rivals: list[float], games: int) -> float:
+    """The Elo rating that expects these shares of the points. One more draw with each keeps it finite."""
+    points = ((games * np.array(shares) + 0.5) / (games + 1)).sum()
+    low, high = min(rivals) - 10_000, max(rivals) + 10_000
+    while high - low > 1e-3:
+        middle = (low + high) / 2
+        expected = (1 / (1 + np.exp((np.array(rivals) - middle) / _ELO))).sum()
+        low, high = (middle, high) if expected < points else (low, middle)
+    return round(float(low + high) / 2, 2) + 0.0
+
+
+def random_games(source: EnvSource, count: int, seed: int, timeout: float) -> dict[str, Any]:
+    """What random moves earn against each other, as a mean over the seats."""
+    games = play_games(Entrant(), Entrant(), source, count, seed, 0, timeout)
+    return as_baseline(
+        _summary(games._replace(returns=games.returns.mean(1, keepdims=True), side=0 * games.side))
+    )
+
+
+def _summary(games: Games) -> dict[str, Any]:
+    return summarize(
+        [
+            {"return": own, "length": n}
+            for own, n in zip(games.own.tolist(), games.lengths.tolist(), strict=True)
+        ]
+    )
