@@ -106,6 +106,16 @@ class Trio(Game):
         self.pay(float(moves[:2] == [1, 0]), float(moves[2] == 1), float(moves[3] == 3))
 
 
+class LongWait(Game):
+    """The first moves once, and is paid for that after 20 moves of the second."""
+
+    def rules(self):
+        first = yield 0, [1, 0]
+        for _ in range(20):
+            yield 1, [0, 1]
+        self.pay(first, -first)
+
+
 class Script(Game):
     """Whatever is played, seat 2 is put out on the turn of seat 1, and the other two are cut."""
 

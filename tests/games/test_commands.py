@@ -189,7 +189,6 @@ def test_check_understands_games(env):
         ("train selfplay --env mpe2.simple_spread_v3:parallel_env", "Use mappo"),
         ("train selfplay --env open_spiel:khun_poker", "Did you mean"),
         ("train selfplay --env open_spiel:kuhn_poker --env-kwargs playrs=3", "playrs"),
-        ("train selfplay --steps 3 --collector inline", "--steps must be 4 or more"),
         ("match {kuhn} {noughts}", "another game"),
         ("match random {kuhn}", "Swap the two"),
         ("match {kuhn} --games 5", "Name a rival"),

@@ -8,10 +8,11 @@ import torch
 import toolkit
 from tests.bench.games import exploitability_of, losses_to_a_perfect_player
 from tests.helpers import last_checkpoint, rows
-from tests.tiny_games import Nim, Pennies, Recall, Script, Trio
+from tests.tiny_games import LongWait, Nim, Pennies, Recall, Script, Trio
 from toolkit.collect import make_collector
 from toolkit.envs import EnvSource
 from toolkit.models import Players, Pool
+from toolkit.models.games.moves import nothing_held, settle
 from toolkit.recipes import selfplay
 from toolkit.spaces.game import DRAW, SIGNALS
 
@@ -23,16 +24,16 @@ def train(out, **settings):
     return selfplay.train(selfplay.Config(**SMALL | settings, out=out))
 
 
-def played(change=lambda players: None, **settings):
+def played(change=lambda players: None, batches=1, **settings):
     config = selfplay.Config(**SMALL | settings)
     source = EnvSource.from_settings(vars(config))
     players = Players.from_config(source.spaces, config)
     change(players)
     collector = make_collector(source, players, config)
     collector.start(0)
-    batch = collector.collect().batch
+    found = [collector.collect().batch for _ in range(batches)]
     collector.close()
-    return players, batch
+    return players, *found
 
 
 def steps(part):
@@ -44,19 +45,38 @@ def steps(part):
 
 
 @pytest.mark.parametrize("core", ["mlp", "gru"])
-def test_a_step_goes_from_a_seats_turn_to_its_next(core):
-    players, batch = played(env=Script, envs=1, steps=8, past_games=0, core=core, sequence=4)
-    assert steps(players.split(batch)["seat"]) == [
-        (1, 1 + 2 + 4, 4, False),
-        (4, 8, 5, True),
-        (3, 100 + 200, 6, True),
-        (2, 10 + 20, None, False),
+@pytest.mark.parametrize("length", [1, 2, 3, 4, 6, 12])
+def test_a_step_goes_from_a_seats_turn_to_its_next_in_batches_of_any_length(core, length):
+    """Two games, in each of which the two seats that are cut have a closing turn."""
+    settings = {"envs": 1, "steps": length, "past_games": 0, "core": core, "sequence": 1}
+    players, *batches = played(env=Script, batches=12 // length, **settings)
+    found = [step for own in batches for part in players.split(own).values() for step in steps(part)]
+    twice = [(1, 1 + 2 + 4, 4), (4, 8, 5), (3, 100 + 200, 6)] * 2
+    assert sorted(step[:3] for step in found) == sorted([*twice, (2, 10 + 20, None)])
+
+
+def test_a_seats_steps_join_up_until_its_game_is_cut():
+    players, batch = played(env=Script, envs=1, steps=8, past_games=0)
+    assert [(seen, cut) for seen, *_, cut in steps(players.split(batch)["seat"])] == [
+        (1, False),
+        (4, True),
+        (3, True),
+        (2, False),
     ]
 
 
-def test_the_last_round_of_a_batch_is_left_out_whatever_came_of_it():
-    players, batch = played(env=Pennies, envs=1, steps=4, past_games=0)
-    assert [seen for seen, *_ in steps(players.split(batch)["seat"])] == [1, 1, 0]
+def test_a_move_whose_env_started_anew_is_given_no_outcome():
+    players, batch = played(env=LongWait, envs=1, steps=4, past_games=0)
+    held = settle(batch, nothing_held(batch, players.spaces), players.spaces)[1]
+    _, whole_game = played(env=LongWait, envs=1, steps=32, past_games=0)
+    moves = settle(whole_game, held, players.spaces)[0]
+    first_seats = moves["seat"] == 0
+    assert moves["has_ended"][first_seats].tolist() == [False, True]
+
+
+def test_it_learns_a_move_that_is_paid_many_batches_later(tmp_path):
+    policy = train(tmp_path, env=LongWait, steps=4, minibatch=64, frames=16_000).policy
+    assert policy.probabilities([1, 0])[1] > 0.8
 
 
 def test_a_rival_plays_its_share_of_the_games_and_is_not_learnt_from():
@@ -112,7 +132,13 @@ def test_three_seats_with_two_kinds_of_spaces_a_double_move_and_late_rewards(tmp
 
 
 @pytest.mark.parametrize(
-    "game", [{"env": Recall, "core": "gru", "sequence": 4}, {"env": "open_spiel:leduc_poker"}]
+    "game",
+    [
+        {"env": Recall, "core": "gru", "sequence": 4},
+        {"env": "open_spiel:leduc_poker"},
+        {"env": LongWait},
+        pytest.param({"env": LongWait, "ranks": 2, "envs": 8}, marks=pytest.mark.slow),
+    ],
 )
 def test_a_resume_is_exact_with_its_pool(tmp_path, game):
     settings = game | {

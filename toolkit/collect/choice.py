@@ -12,6 +12,7 @@ from toolkit.collect.inline import InlineCollector
 from toolkit.collect.on_device import DeviceCollector
 from toolkit.collect.protocol import Collector
 from toolkit.collect.server import ServerCollector
+from toolkit.collect.settling import Settling
 from toolkit.collect.storing import Storing
 from toolkit.collect.transports.thread import Thread
 from toolkit.collect.transports.worker_processes import Processes
@@ -21,7 +22,7 @@ from toolkit.config.bases import AgentConfig, CollectorConfig, WorkerConfig
 from toolkit.config.groups import CollectorSettings
 from toolkit.envs import EnvSource
 from toolkit.errors import InputError, notice, require_extra
-from toolkit.models import Agent
+from toolkit.models import Agent, Players
 from toolkit.parallel import Ranks
 from toolkit.parallel.processes import Children, usable_cpus
 
@@ -38,7 +39,13 @@ def make_collector(
 
     In batches that begin within the run's first `random_frames`, `action` is uniformly random.
     """
-    ranks = ranks or Ranks()
+    collector = _named_collector(source, model, config, ranks or Ranks(), random_frames)
+    return Settling(collector, model.spaces) if isinstance(model, Players) else collector
+
+
+def _named_collector(
+    source: EnvSource, model: Agent, config: CollectorConfig | AgentConfig, ranks: Ranks, random_frames: int
+) -> Collector:
     if config.collector == "torchrl":
         source.share_transforms()
     assignment = Assignment.for_learner(source, config, ranks, random_frames)

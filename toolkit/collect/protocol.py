@@ -1,6 +1,6 @@
 """What a run needs from a collector."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from tensordict import TensorDict
 
@@ -37,6 +37,25 @@ class Collector(Protocol):
 
     def close(self) -> None:
         """End the envs and any processes. It is safe at any point after `start` is called."""
+
+
+class Wrapping:
+    """Base of a collector that does something with the batches of another."""
+
+    def __init__(self, collector: Collector) -> None:
+        self._collector = collector
+
+    def start(self, frames: int, positions: Positions | None = None) -> None:
+        self._collector.start(frames, positions)
+
+    def update_weights(self) -> None:
+        self._collector.update_weights()
+
+    def set_env(self, values: Any) -> None:
+        cast(Any, self._collector).set_env(values)
+
+    def close(self) -> None:
+        self._collector.close()
 
 
 def frames_in(batch: TensorDict) -> int:

@@ -9,19 +9,19 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.nn import functional
 
-from toolkit.errors import InputError, warn_once
+from toolkit.errors import InputError
 from toolkit.models.actor_critic import ActorCritic
 from toolkit.models.agent import Agent, share_statistics
 from toolkit.models.architecture import Architecture
 from toolkit.models.decider import Tensors, with_state
 from toolkit.models.distribution import ActionDistribution, choose_tensors
-from toolkit.models.games.outcomes import Outcomes, outcomes
+from toolkit.models.games.moves import MOVES
 from toolkit.models.games.side import Side
 from toolkit.parallel import Ranks
 from toolkit.spaces.game import DRAW, SEAT, SIGNALS, GameSpaces
 from toolkit.spaces.layout import has_key
 
-_FORBIDDEN, _MOST_CUT_OFF = -1e9, 0.25
+_FORBIDDEN = -1e9
 
 
 class Players(Agent):
@@ -78,25 +78,20 @@ class Players(Agent):
     def split(self, batch: TensorDict, ranks: Ranks | None = None) -> dict[str, TensorDict]:
         """A collected batch as one for each policy, in which a step goes from a seat's turn to its next.
 
-        `("collector", "mask")` is false for a rival's moves, and for those whose outcome the batch lacks.
-        A policy that has no other, on all `ranks`, is left out.
+        `("collector", "mask")` is false for a rival's moves. Each seat's latest move in an env comes with a
+        later batch. A policy that has no moves of its own, on all `ranks`, is left out.
         """
-        if batch.shape[1] < (least := 2 * len(self.spaces.seats)):
-            raise InputError(f"For each seat to move twice in a batch, --steps must be {least} or more.")
-        found = outcomes(batch, self.spaces)
-        for seat, name in enumerate(self.spaces.seats):
-            if len(own := found.is_cut_off[found.seat == seat]) >= 50 and own.mean() > _MOST_CUT_OFF:
-                warn_once(
-                    f"many moves of {name} are not learnt from, as its turns are far apart. Raise --steps"
-                )
-        parts = self._parts(batch, found)
+        parts = self._parts(batch)
         moves = torch.stack([part["collector", "mask"].sum() for part in parts])
         counts = (ranks or Ranks()).sum(moves).tolist()
         return {title: part for title, part, count in zip(self._sides, parts, counts, strict=True) if count}
 
-    def _parts(self, batch: TensorDict, found: Outcomes) -> list[TensorDict]:
-        is_present = (batch[SIGNALS][..., DRAW] >= self.past_games).numpy(force=True)
-        return [own.moves(batch, found, found.is_known & is_present) for own in self._sides.values()]
+    def _parts(self, batch: TensorDict) -> list[TensorDict]:
+        if (moves := batch.get(MOVES, None)) is None:
+            raise InputError("A game's batches must come from make_collector(run.env, players, config).")
+        is_known = moves["counts"] & (moves["has_ended"] | moves["moves_again"])
+        is_trained = is_known & (moves[SIGNALS][..., DRAW] >= self.past_games)
+        return [own.steps(moves, is_trained) for own in self._sides.values()]
 
     def decide(self, inputs: Mapping[str, Tensor], sample: bool) -> Tensors:
         seat, is_past = inputs[SEAT], inputs[SIGNALS][:, DRAW] < self.past_games
@@ -128,7 +123,7 @@ class Players(Agent):
         """Each of its `policies` has its own."""
 
     def statistics(self, batch: TensorDict) -> list[Tensor]:
-        pairs = zip(self.policies.values(), self._parts(batch, outcomes(batch, self.spaces)), strict=True)
+        pairs = zip(self.policies.values(), self._parts(batch), strict=True)
         return [sums for model, part in pairs for sums in model.statistics(part)]
 
     def add_statistics(self, statistics: list[Tensor]) -> None:

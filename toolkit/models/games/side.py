@@ -3,16 +3,14 @@
 import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.nn import functional
 
 from toolkit.models.actor_critic import ActorCritic
 from toolkit.models.architecture import Architecture
-from toolkit.models.games.outcomes import Outcomes
 from toolkit.spaces import MASK
 from toolkit.spaces.game import GameSpaces
 from toolkit.spaces.layout import has_key
@@ -38,47 +36,42 @@ class Side(nn.Module):
         spaces = self.model.spaces
         return own | {MASK: joint[MASK][..., : spaces.options]} if spaces.masked else own
 
-    def moves(self, batch: TensorDict, found: Outcomes, is_trained: np.ndarray) -> TensorDict:
+    def steps(self, moves: TensorDict, is_trained: Tensor) -> TensorDict:
         """Each seat's moves follow each other, as if it alone acted. With a memory, it has its own rows."""
-        sets = [[seat] for seat in self._seats] if self.model.is_recurrent else [self._seats]
-        seats = np.concatenate([np.where(np.isin(found.seat, own), found.seat, np.inf) for own in sets])
-        rows = np.tile(np.arange(len(batch)), len(sets))[:, None]
-        order = seats.argsort(1, kind="stable")
-        own = Outcomes(*(column[rows, order] for column in found))
-        is_own = np.isfinite(np.sort(seats, 1))
-        played = is_own & is_trained[rows, order]
-        follows = (np.diff(own.seat) == 0) & (np.diff(own.game) == 0)
-        goes_on = np.pad(follows & played[:, 1:], ((0, 0), (0, 1))) & ~own.has_ended
-        terminated = own.has_ended | ~played
-        done = terminated | ~goes_on
-        columns: dict[Any, np.ndarray] = {
-            "is_init": np.pad(~follows, ((0, 0), (1, 0))),
-            ("next", "reward"): own.reward * played,
+        if self.model.is_recurrent:
+            return torch.cat([self._steps_from_the_start(moves, is_trained, seat) for seat in self._seats])
+        return self._steps(moves, is_trained & self.plays[moves["seat"]])
+
+    def _steps_from_the_start(self, moves: TensorDict, is_trained: Tensor, seat: int) -> TensorDict:
+        """After another seat's moves, its stored memory would not be read."""
+        order = (moves["seat"] != seat).int().argsort(dim=1, stable=True)
+        own = moves.gather(1, order)
+        part = self._steps(own, is_trained.gather(1, order) & (own["seat"] == seat))
+        for source, into in ((own, part), (own["next"], part["next"])):
+            into["core_state"] = source["core_state"].unflatten(-1, (len(self.plays), -1))[..., seat, :]
+        return part
+
+    def _steps(self, moves: TensorDict, played: Tensor) -> TensorDict:
+        follows = (moves["seat"].diff() == 0) & (moves["game"].diff() == 0)
+        goes_on = functional.pad(follows & played[:, 1:], (0, 1))
+        terminated = moves["has_ended"] | ~played
+        truncated = ~(terminated | goes_on)
+        signals = {
+            "is_init": functional.pad(~follows, (1, 0)),
+            ("next", "reward"): moves["reward"] * played,
             ("next", "terminated"): terminated,
-            ("next", "truncated"): done & ~terminated,
-            ("next", "done"): done,
+            ("next", "truncated"): truncated,
+            ("next", "done"): terminated | truncated,
         }
-        arrays = {key: column[..., None] for key, column in columns.items()}
-        arrays |= {("collector", "mask"): played, "discounted_return": own.to_go}
-        device = batch["action"].device
-        index, now, later, seat, is_played, is_padding = (
-            torch.tensor(array, device=device)
-            for array in (rows, order, own.before_next_turn, own.seat, played, ~is_own)
-        )
-        part = TensorDict(
-            {key: torch.tensor(x, device=device) for key, x in arrays.items()}, order.shape, device
-        )
-        for source, into, steps in ((batch, part, now), (batch["next"], part["next"], later)):
-            into.update({key: values[index, steps] for key, values in self.inputs(source).items()})
+        part = TensorDict({key: own[..., None] for key, own in signals.items()}, moves.shape, moves.device)
+        for source, into in ((moves, part), (moves["next"], part["next"])):
+            into.update(self.inputs(source))
             if self.model.spaces.masked:
-                into[MASK] |= is_padding[..., None]
-            if self.model.is_recurrent:
-                into["core_state"] = source["core_state"].unflatten(-1, (len(self.plays), -1))[
-                    index, steps, seat
-                ]
+                into[MASK] = into[MASK] | ~played[..., None]
         # Another side's action may be out of range, and a rival's so unlikely that its ratio overflows.
-        part["action"] = batch["action"][index, now] * ~is_padding[..., None]
-        part["action_log_prob"] = batch["action_log_prob"][index, now] * is_played
-        for key, values in batch["next"].get("info", {}).items():
-            part["next", "info", key] = values[index, now]
+        part["action"] = moves["action"] * played[..., None]
+        part["action_log_prob"] = moves["action_log_prob"] * played
+        part["collector", "mask"], part["discounted_return"] = played, moves["to_go"]
+        if "info" in moves:
+            part["next", "info"] = moves["info"]
         return part
