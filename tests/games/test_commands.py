@@ -14,7 +14,7 @@ from toolkit import InputError
 from toolkit.experiments.matches import judged
 from toolkit.recipes import mappo, selfplay
 from toolkit.run.games import Games
-from toolkit.run.ladder import rating
+from toolkit.run.ladder import rating, rating_beyond_luck
 
 QUICK = {"envs": 4, "steps": 16, "frames": 64, "hidden": (8,), "collector": "inline", "eval_episodes": 2}
 QUICK |= {"device": "cpu"}
@@ -35,6 +35,14 @@ def runs(tmp_path_factory):
         "noughts": {"env": TIC_TAC_TOE},
     }
     return {name: train(tmp_path_factory.mktemp(name), **own) for name, own in games.items()}
+
+
+def test_where_information_is_hidden_only_a_lead_beyond_luck_moves_the_rating():
+    # Three standard errors of 10,000 even games are 0.015.
+    lucky, unlucky, won, lost = (np.arange(10_000) < wins for wins in (5_100, 4_900, 8_120, 1_880))
+    assert rating_beyond_luck([won, lucky], [0, 300]) == rating_beyond_luck([won, unlucky], [0, 300]) == 300
+    assert rating_beyond_luck([won, won], [0, 300]) == pytest.approx(300 + 400 * np.log10(4), abs=0.5)
+    assert rating_beyond_luck([lost, won], [300, 300]) == pytest.approx(300 - 400 * np.log10(4), abs=0.5)
 
 
 def test_ratings_by_hand():

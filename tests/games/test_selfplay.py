@@ -174,11 +174,19 @@ def test_the_rating_picks_best(tmp_path):
     assert toolkit.diagnose(result).findings == []
 
 
+def test_where_information_is_hidden_best_is_the_latest_that_no_rival_beats(tmp_path):
+    train(tmp_path, env=Pennies, frames=4_096, eval_every=512)
+    returns = [row["eval_return"] for row in rows(tmp_path) if "eval_return" in row]
+    assert returns[-1] < max(returns)
+    assert torch.load(tmp_path / "best.pt")["frames"] == 4_096
+
+
 @pytest.mark.slow
 def test_default_flags_on_open_spiels_games(tmp_path):
     def strength(name, frames, measure):
         result = selfplay.train(selfplay.Config(env=f"open_spiel:{name}", frames=frames, out=tmp_path / name))
-        return measure(toolkit.load_policy(result.path), pyspiel.load_game(name))
+        policies = (toolkit.load_policy(result.path, checkpoint=own) for own in ("last", "best"))
+        return [measure(policy, pyspiel.load_game(name)) for policy in policies]
 
-    assert strength("kuhn_poker", 2_000_000, exploitability_of) < 0.03
-    assert strength("tic_tac_toe", 1_000_000, losses_to_a_perfect_player)[0] == 0
+    assert max(strength("kuhn_poker", 2_000_000, exploitability_of)) < 0.03
+    assert [lost for lost, _ in strength("tic_tac_toe", 1_000_000, losses_to_a_perfect_player)] == [0, 0]

@@ -62,4 +62,6 @@ class Best:
             return False
         if counters.best_return is None or (figure is not None and counters.best_figure is None):
             return True
+        if self._best_by == "rating" and figure == counters.best_figure:
+            return True  # the return against random moves would favour a policy that is easy to exploit
         return (figure or 0, mean_return) >= (counters.best_figure or 0, counters.best_return)

@@ -13,6 +13,7 @@ from toolkit.run.games import Entrant, Games, play_games, usual_opening
 
 LADDER = "evaluation.ladder"
 _MOST_RUNGS, _ELO = 5, 400 / np.log(10)
+_LUCK = 3  # standard errors
 
 
 class Ladder:
@@ -48,15 +49,19 @@ class Ladder:
         edges = [games.own - games.others.mean(1) for games in played]
         stake = max([*(abs(own).max() for own in edges), *(rung["stake"] for rung in self._rungs)])
         self._stake = float(stake)
-        shares = [0.5 + own.mean() / (2 * stake or 1) for own in edges]
+        points = [0.5 + own / (2 * stake or 1) for own in edges]
+        if players.samples:
+            found = rating_beyond_luck(points, ratings)
+        else:
+            found = rating([own.mean() for own in points], ratings, len(points[0]))
         results = played[0].results
         figures = {
             name: float(np.mean(results == own)) for name, own in (("wins", 1), ("draws", 0), ("losses", -1))
         }
-        return _summary(played[0]) | {"rating": rating(shares, ratings, len(results))} | figures
+        return _summary(played[0]) | {"rating": found} | figures
 
     def add(self, players: Players, frames: int, scores: Mapping[str, Any]) -> None:
-        """After `scores`. Where there is no room, the rung that leaves the smallest gap goes."""
+        """After `scores`. If there is no room, the rung that leaves the least gap goes, but not the best."""
         if "wins" not in scores:
             return
         rung = {
@@ -68,7 +73,9 @@ class Ladder:
         self._rungs = [*(own for own in self._rungs if own["frames"] < frames), rung]
         if len(self._rungs) > _MOST_RUNGS:
             places = np.array([0, *(own["frames"] for own in self._rungs)])
-            del self._rungs[(places[2:] - places[:-2]).argmin()]
+            gaps, ratings = places[2:] - places[:-2], [own["rating"] for own in self._rungs]
+            leader = max(range(len(ratings)), key=lambda index: (ratings[index], index))
+            del self._rungs[min(set(range(len(gaps))) - {leader}, key=lambda index: gaps[index])]
 
     def state_dict(self) -> dict[str, Any]:
         return {"rungs": self._rungs}
@@ -86,6 +93,20 @@ def rating(shares: list[float], rivals: list[float], games: int) -> float:
         expected = (1 / (1 + np.exp((np.array(rivals) - middle) / _ELO))).sum()
         low, high = (middle, high) if expected < points else (low, middle)
     return round(float(low + high) / 2, 2) + 0.0
+
+
+def rating_beyond_luck(points: list[np.ndarray], rivals: list[float]) -> float:
+    """Under each rival that clearly beat it, or else at least level with all. `points` has each game's.
+
+    Where information is hidden, the policy that is hardest to exploit only draws with sound rivals, and takes
+    less than others from weak ones. So a mean over the rivals would favour a policy that is easy to exploit.
+    """
+    beaten, others = [], []
+    for own, rival in zip(points, rivals, strict=True):
+        lead, luck = own.mean() - 0.5, _LUCK * own.std() / np.sqrt(len(own))
+        clear = np.sign(lead) * max(0, abs(lead) - luck)
+        (beaten if clear < 0 else others).append(rating([0.5 + clear], [rival], len(own)))
+    return min(beaten) if beaten else max(others)
 
 
 def random_games(source: EnvSource, count: int, seed: int, timeout: float) -> dict[str, Any]:
