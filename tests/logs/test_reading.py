@@ -157,3 +157,33 @@ def test_words_are_seen_and_a_running_id_is_not(tmp_path):
         InputError, match="line 2 has the load 'none', and the policy knows only heavy, light"
     ):
         read_arrays(str(table(tmp_path, "load,x,action,reward\nnone,1,0,1")), layout)
+
+
+@pytest.mark.parametrize(
+    "dates",
+    [
+        ("2024-01-31 11:00 AM", "2024-01-31 01:00 PM"),
+        ("2024-Jan-31", "2024-Feb-01"),
+        ("2023-Q4", "2024-Q1"),
+    ],
+)
+def test_dates_with_the_year_first_keep_their_true_order(tmp_path, dates):
+    file = table(tmp_path, f"episode,date,x,action\na,{dates[0]},1,0\na,{dates[1]},2,1\n")
+    assert read_arrays(str(file), {})["observations"].ravel().tolist() == [1, 2]
+
+
+def test_naming_the_dates_still_turns_a_table_that_has_the_newest_first(tmp_path):
+    file = table(tmp_path, "date,x,action,done\n2024-01-03,3,0,1\n2024-01-02,2,1,0\n2024-01-01,1,0,0\n")
+    assert read_arrays(str(file), {"step": "date"})["observations"].ravel().tolist() == [1, 2, 3]
+
+
+def test_a_column_that_may_not_be_an_action_is_asked_about(tmp_path):
+    file = table(tmp_path, "x,action,action_prob\n1,0,0.5\n2,1,0.5\n")
+    with pytest.raises(InputError, match="action and action_prob may all be actions"):
+        read_arrays(str(file), {})
+    assert read_arrays(str(file), {"action": "action"})["actions"].ravel().tolist() == [0, 1]
+
+
+def test_average_may_be_a_category(tmp_path):
+    file = table(tmp_path, "load,x,action\nlow,1,0\naverage,2,1\nhigh,3,0\naverage,4,0\n")
+    assert len(read_arrays(str(file), {})["actions"]) == 4

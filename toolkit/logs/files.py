@@ -31,9 +31,7 @@ def array_name(whole: str, path: Path) -> str:
     return "/".join(map(str, (whole, *path)))
 
 
-def read_arrays(data: str | None, columns: Mapping[str, Any], spaces: Spaces | None = None) -> Arrays:
-    if not data:
-        raise InputError("name the log with --data. `toolkit eval RUN --record FILE` makes one.")
+def read_arrays(data: str, columns: Mapping[str, Any], spaces: Spaces | None = None) -> Arrays:
     if is_table(path := user_path(data)):
         return from_table(path, columns)
     if columns:

@@ -54,9 +54,8 @@ def estimate(
     generator = torch.Generator().manual_seed(seed)
     steps = _steps(agent, log, gamma, np.random.default_rng(seed) if sample else None)
     actions = spaces.output_width
-    untried = untried_share(
-        steps.now[:, : -actions - 1], steps.now[:, -actions:], steps.chosen[:, -actions:], generator
-    )
+    states, logged, chosen = steps.now[:, : -actions - 1], steps.now[:, -actions:], steps.chosen[:, -actions:]
+    untried = untried_share(states, logged, chosen, sum(spaces.choices), generator)
     found: dict[str, Any] = dict.fromkeys(("estimate", "estimate_low", "estimate_high"))
     count = int(steps.episodes[-1]) + 1
     found |= {"logged": _logged(log, steps, gamma), "untried": untried, "episodes": count, "gamma": gamma}
@@ -120,9 +119,7 @@ def _act(agent: Agent, side: TensorDict, noise: np.random.Generator | None) -> T
     keys = [*(leaf.key for leaf in agent.spaces.leaves), *[MASK] * agent.spaces.masked]
     actions = []
     for part in side.split(4_096):
-        actor = Actor(agent, len(part))
-        drawn = None if noise is None else actor.draw([noise], len(part))[:, 0]
-        actions.append(actor.act({key: part[key].numpy().copy() for key in keys}, drawn)["action"])
+        actions.append(Actor(agent, len(part)).play({key: part[key].numpy().copy() for key in keys}, noise))
     return torch.from_numpy(np.concatenate(actions))
 
 

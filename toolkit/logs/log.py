@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from toolkit.errors import InputError
 from toolkit.logs.checking import column, decisions, observations
 from toolkit.logs.files import read_arrays
+from toolkit.logs.naming import reading
 from toolkit.logs.tables import is_table
 from toolkit.spaces import MASK, Arrays, Spaces
 
@@ -21,27 +22,23 @@ _NO_ENDS = (
 
 def read_decisions(data: str, columns: Any, spaces: Spaces, with_starts: bool) -> TensorDict:
     """Observations and actions alone."""
-    try:
+    with reading(data):
         arrays = read_arrays(data, columns, spaces)
         rows = decisions(arrays, spaces)
         if with_starts:
             if (ends := _ends(arrays, len(rows))) is None:
                 raise InputError("--core needs to know where episodes end. Add terminated and truncated.")
             rows["is_init"] = torch.from_numpy(np.append(True, np.logical_or(*ends)[:-1])[:, None])
-    except InputError as error:
-        raise InputError(f"--data {data}: {error}") from None
     return rows
 
 
 def read_log(data: str, columns: Any, spaces: Spaces) -> TensorDict:
     """A row for each step, episode after episode, under the keys that a collector has before `arrange`."""
-    try:
+    with reading(data):
         arrays = read_arrays(data, columns, spaces)
         if is_table(data) and "rewards" not in arrays:
             raise InputError("it has no column reward. Name one with --columns reward=NAME. bc needs none.")
         return _transitions(arrays, decisions(arrays, spaces), spaces)
-    except InputError as error:
-        raise InputError(f"--data {data}: {error}") from None
 
 
 def split_episodes(log: TensorDict, share: float) -> tuple[TensorDict, TensorDict]:

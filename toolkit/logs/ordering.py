@@ -1,19 +1,16 @@
 """The order in time of a table's rows, within each episode."""
 
-import datetime
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
-from dateutil import parser
 
 from toolkit.envs.tasks.columns import CLOCKS, Columns, folded, is_date
-from toolkit.errors import InputError
+from toolkit.envs.tasks.dates import SUMMER_TIME, month_or_day_first, spaced_out, year_first
+from toolkit.errors import InputError, warn_once
 
-_SUMMER_TIME = 3_600  # seconds that a clock may go back
-_START = datetime.datetime(2000, 1, 1)
-_HOUR, _DAY_AND_MONTH = re.compile(r"\d+:\d\d"), re.compile(r"(\d\d?)[-/. ]+\d\d?\D")
+_HOUR = re.compile(r"\d+:\d\d")
 
 
 def times_of(file: Columns, episodes: np.ndarray, chosen: list[str]) -> np.ndarray:
@@ -28,7 +25,7 @@ def times_of(file: Columns, episodes: np.ndarray, chosen: list[str]) -> np.ndarr
             continue
         for direction in (1, -1):
             for own in rises:
-                slack = _SUMMER_TIME if np.mean(direction * own < 0) < 0.01 else 0
+                slack = SUMMER_TIME if np.mean(direction * own < 0) < 0.01 else 0
                 if (direction * own >= -slack).all():
                     return direction * np.arange(len(rows))
         first, *others = (np.lexsort((seconds, episodes)) for seconds in readings)
@@ -37,6 +34,7 @@ def times_of(file: Columns, episodes: np.ndarray, chosen: list[str]) -> np.ndarr
                 f"its rows are not in the order of {name!r}, which may have the day or the month first. "
                 "Sort them, or write the year first."
             )
+        warn_once(f"each episode is sorted by {name!r}; --columns step=NAME names another")
         return readings[0]
     return np.arange(len(rows))
 
@@ -51,36 +49,15 @@ def _clocks(file: Columns, chosen: list[str]) -> Iterator[tuple[str, list[np.nda
         if name not in dated:
             with suppress(InputError):
                 if folded(name) != "time":  # that may be a duration
-                    yield (
-                        name,
-                        [2 * _SUMMER_TIME * np.unique(file.table([name])[:, 0], return_inverse=True)[1]],
-                    )
+                    yield name, [spaced_out(file.table([name])[:, 0].tolist())]
             continue
         parts = [name, *hours[:1]] if ":" not in firsts[name] else [name]
         cells = list(map(" ".join, zip(*map(file.text, parts), strict=True)))
         different, places = np.unique(cells, return_inverse=True)
-        if not (readings := [own[places] for own in _as_seconds(different.tolist())]):
+        found = [*year_first(different.tolist())] or month_or_day_first(different.tolist())
+        if not (readings := [own[places] for own in found]):
             raise InputError(
                 f"the dates in {name!r} are not all understood. Write them as 2024-01-31, or name a column "
                 "that orders the rows with --columns step=NAME."
             )
         yield name, readings
-
-
-def _as_seconds(cells: list[str]) -> Iterator[np.ndarray]:
-    if all(re.match(r"\d{4}\D", cell) for cell in cells):
-        fields = [tuple(map(int, re.findall(r"\d+", cell)[:6])) for cell in cells]
-        ranks = {own: rank for rank, own in enumerate(sorted(set(fields)))}
-        yield np.array([2 * _SUMMER_TIME * ranks[own] for own in fields])
-        return
-    for is_day_first in (False, True):
-        with suppress(ValueError, OverflowError):
-            yield np.array([_seconds(cell, is_day_first) for cell in cells])
-
-
-def _seconds(cell: str, is_day_first: bool) -> float:
-    date = parser.parse(cell, default=_START, dayfirst=is_day_first, ignoretz=True)
-    # dateutil would swap the two wherever the first cannot be a month.
-    if (found := _DAY_AND_MONTH.match(cell)) and int(found[1]) != (date.day if is_day_first else date.month):
-        raise ValueError(cell)
-    return (date - _START).total_seconds()

@@ -11,6 +11,7 @@ from toolkit.envs import EnvSource
 from toolkit.envs.source import NO_ENV
 from toolkit.errors import InputError
 from toolkit.logs.files import read_arrays
+from toolkit.logs.naming import reading
 from toolkit.spaces import MASK, Arrays
 
 _MOST_OPTIONS = 1_000
@@ -30,14 +31,16 @@ class _Spaces(gymnasium.Env):
 
 def stand_in(config: Any) -> EnvSource:
     """It cannot be played."""
-    try:
+    if config.frame_stack > 1 or config.wrappers:
+        raise InputError("--frame-stack and --wrappers change an env, and there is none. Give --env too.")
+    with reading(config.data):
         arrays = read_arrays(config.data, config.columns)
         spaces = _space(arrays, "observations", _of_observations), _space(arrays, "actions", _of_actions)
-    except InputError as error:
-        raise InputError(f"--data {config.data}: {error}") from None
     info, actions = {}, spaces[1]
     if MASK in arrays and isinstance(actions, Discrete):  # an action may be allowed and never have been taken
-        info, actions = {MASK: np.ones(arrays[MASK].shape[-1], bool)}, Discrete(arrays[MASK].shape[-1])
+        width, least = arrays[MASK].shape[-1], int(actions.start)
+        is_from_0 = least >= 0 and least + actions.n <= width
+        info, actions = {MASK: np.ones(width, bool)}, Discrete(width, start=0 if is_from_0 else least)
     source = EnvSource(functools.partial(_Spaces, spaces[0], actions, info), ignore_keys=config.ignore_keys)
     source.name = NO_ENV
     return source

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from toolkit.envs.tasks.columns import SUFFIXES, Columns, folded
+from toolkit.envs.tasks.columns import SUFFIXES, Columns, folded, is_date
 from toolkit.envs.tasks.time_order import time_step
 from toolkit.errors import InputError, suggest, warn_once
 from toolkit.files import user_path
 from toolkit.logs.features import finite, has_next, spelled_out, usual_features, values_of
+from toolkit.logs.naming import reading
 from toolkit.logs.ordering import times_of
 from toolkit.memory_limit import require_memory
 from toolkit.spaces import MASK, Arrays
@@ -37,11 +38,9 @@ def is_table(data: str | Path | None) -> bool:
 
 def layout_of(data: str, chosen: Mapping[str, Any]) -> dict[str, Any]:
     """The `--columns` by which another table gives its observations and actions the same meaning."""
-    try:
+    with reading(data):
         file, chosen, roles = _opened(user_path(data), chosen)
         words = _words(file, roles["actions"], chosen)
-    except InputError as error:
-        raise InputError(f"--data {data}: {error}") from None
     found = {role: list(map(folded, roles[role])) for role in ("observations", "actions")}
     return chosen | found | ({"words": words} if words else {})
 
@@ -77,7 +76,8 @@ def from_table(path: Path, chosen: Mapping[str, Any]) -> Arrays:
         episodes = np.unique(keys, return_inverse=True)[1]
         times = times_of(file, episodes, roles.get("step", []))
     else:
-        times = np.arange(len(episodes)) * (is_each_row or "step" in roles or time_step(file, path) or 1)
+        counts_steps = "step" in roles and not is_date(file.text(roles["step"][0])[0])
+        times = np.arange(len(episodes)) * (is_each_row or counts_steps or time_step(file, path) or 1)
     # Episodes keep the order of their first rows, though their rows may be mixed.
     order = np.lexsort((times, np.unique(episodes, return_index=True)[1][episodes]))
     arrays = {name: own[order] for name, own in arrays.items()}
@@ -109,6 +109,12 @@ def _roles(file: Columns, chosen: Mapping[str, Any]) -> dict[str, list[str]]:
     if "actions" not in roles:
         raise InputError(
             f"it has no column action. Name one with --columns action=NAME: {', '.join(file.names)}."
+        )
+    is_plain = [folded(name) in ("action", "actions") for name in roles["actions"]]
+    if "actions" not in chosen and any(is_plain) and not all(is_plain):
+        raise InputError(
+            f"{' and '.join(roles['actions'])} may all be actions. Say which with --columns action=NAME, and "
+            "with observations=NAME,NAME what was known before the decision."
         )
     if "observations" not in roles:
         free = [x for x in file.names if x and not any(x in own for own in roles.values())]

@@ -71,6 +71,14 @@ class Actor:
         self.state = decision.get("next_core_state", self.state)
         return decision | state
 
+    def play(
+        self, observations: Arrays, generator: np.random.Generator | None, is_init: np.ndarray | None = None
+    ) -> np.ndarray:
+        """The action rows alone: sampled with `generator`, or else greedy."""
+        rows = len(next(iter(observations.values())))
+        noise = None if generator is None else self.draw([generator], rows)[:, 0]
+        return self.act(observations, noise, is_init)["action"]
+
     def finish(self, decisions: Arrays) -> Arrays:
         """Add the densities, which cost less for many steps at once. The weights must be those that acted."""
         if not self._agent.gives_outputs:

@@ -32,8 +32,6 @@ _STEPS_TO_SEE_A_COST = 2_000
 
 def env_of(config: BaseConfig) -> EnvSource:
     if config.env == NO_ENV and isinstance(config, DataSettings):
-        if not config.data:
-            raise InputError("Name a log with --data. `toolkit eval RUN --record FILE` makes one.")
         return stand_in(config)
     return EnvSource.from_settings(vars(config))
 

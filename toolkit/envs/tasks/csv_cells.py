@@ -14,7 +14,7 @@ from toolkit.errors import InputError, warn_once
 
 NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 _ROWS_TO_JUDGE, _ROWS_AT_ONCE = 200, 10_000
-_SUMMARY = re.compile(r"(?i)((grand |sub)?totals?|sum|average|mean):?")
+_SUMMARY = re.compile(r"(?im)^((grand |sub)?totals?|sum|average|mean):?$")
 _Row = tuple[int, list[str]]  # with the line that it begins on
 
 
@@ -45,7 +45,17 @@ def read_cells(path: Path) -> Cells:
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.") from None
     names[:1] = [name.lstrip("# ") or name for name in names[:1]]  # as `np.savetxt` writes a header
-    return Cells(names, ["\n".join(own) for own in pieces], np.concatenate(lines), separator)
+    found = Cells(names, ["\n".join(own) for own in pieces], np.concatenate(lines), separator)
+    _require_no_summary(found.columns[0] if names else "", found.lines, path)
+    return found
+
+
+def _require_no_summary(column: str, lines: np.ndarray, path: Path) -> None:
+    """Among other words, one that comes often is a category, as in low, average and high."""
+    found = list(_SUMMARY.finditer(column))
+    if found and (len(found) == 1 or "total" in found[0][0].lower() or re.search(r"\d", column)):
+        line = lines[column.count("\n", 0, found[0].start())]
+        raise InputError(f"{path}, line {line}: {found[0][0]!r} sums up other rows. Remove it.")
 
 
 def _separator(path: Path) -> str:
@@ -109,8 +119,6 @@ def _header(path: Path, rows: Sequence[_Row]) -> int | None:
 
 def _as_wide_as(names: Sequence[str], row: _Row, path: Path) -> list[str]:
     line, cells = row
-    if _SUMMARY.fullmatch(cells[0]):
-        raise InputError(f"{path}, line {line}: {cells[0]!r} sums up other rows. Remove it.")
     if any(cells[len(names) :]):
         raise InputError(f"{path}, line {line}: there are {len(cells)} cells under a header of {len(names)}.")
     return cells[: len(names)] + [""] * (len(names) - len(cells))

@@ -1,19 +1,16 @@
 """Whether a table's rows run forwards or backwards in time."""
 
-import datetime
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from dateutil import parser
 
 from toolkit.envs.tasks.columns import CLOCKS, Columns, folded, is_date
+from toolkit.envs.tasks.dates import SUMMER_TIME, month_or_day_first, spaced_out, year_first
 from toolkit.errors import InputError, warn_once
 
 _DATES_TO_JUDGE = 300
-_SUMMER_TIME = 3_600  # seconds that a clock may go back
-_START = datetime.datetime(2000, 1, 1)
 _LIKE_A_CLOCK = re.compile(r"date|time|unix|epoch|year|^d?[ts]s?$")
 _LEAST_YEAR = 1_900  # a smaller number under such a name may be a duration
 
@@ -31,7 +28,7 @@ def time_step(file: Columns, path: Path) -> int | None:
         cells, turns = sampled[name], []
         for seconds in _readings(cells, is_sure=name in clocks and folded(name) != "time"):
             direction = 1 if seconds[-1] >= seconds[0] else -1
-            if not len(wrong := np.flatnonzero(direction * np.diff(seconds) < -_SUMMER_TIME)):
+            if not len(wrong := np.flatnonzero(direction * np.diff(seconds) < -SUMMER_TIME)):
                 return direction
             turns.append(wrong[0])
         # The time of day goes round, and a date among the other columns may be one of birth.
@@ -58,20 +55,7 @@ def _readings(cells: Sequence[str], is_sure: bool) -> Iterator[np.ndarray]:
         pass
     else:
         if is_sure or counts.min() >= _LEAST_YEAR:
-            yield _ranks(counts.tolist())
+            yield spaced_out(counts.tolist())
         return
-    for is_day_first in (False, True):
-        try:
-            dates = [
-                parser.parse(cell, default=_START, dayfirst=is_day_first, ignoretz=True) for cell in cells
-            ]
-        except (ValueError, OverflowError):
-            break
-        yield np.array([(date - _START).total_seconds() for date in dates])
-    if all(re.match(r"\d{4}\D", cell) for cell in cells):
-        yield _ranks([tuple(map(int, re.findall(r"\d+", cell))) for cell in cells])
-
-
-def _ranks(keys: Sequence) -> np.ndarray:
-    places = {key: place for place, key in enumerate(sorted(set(keys)))}
-    return np.array([2 * _SUMMER_TIME * places[key] for key in keys])
+    yield from month_or_day_first(cells)
+    yield from year_first(cells)
