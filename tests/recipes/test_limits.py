@@ -11,6 +11,7 @@ import toolkit
 from tests.helpers import SMALL, last_checkpoint, rows, small_config, summary
 from toolkit import InputError
 from toolkit.config.criteria import criterion
+from toolkit.experiments.sweeping.lineage import Member
 from toolkit.recipes import ppo, ppo_lagrangian
 
 
@@ -199,3 +200,27 @@ def test_a_new_limit_replaces_that_of_a_stored_config(tmp_path):
     train(tmp_path, frames=1, best_by="min:length")
     again = ppo_lagrangian.Config.from_file(tmp_path / "config.toml", env=Throttle, cost_limit=3)
     assert (again.best_by, again.info_keys) == ("min:length,cost<=3", ("cost",))
+
+
+def test_a_limit_on_a_name_that_begins_like_return_is_on_its_sum():
+    limits = criterion("returned_items<=5,return_std<=5").limits
+    assert [limit.is_on_a_sum for limit in limits] == [True, False]
+
+
+@pytest.mark.slow
+def test_a_search_prefers_what_keeps_the_limit(tmp_path):
+    class Dear(Throttle):
+        def step(self, action):
+            seen, _, *ends, _ = super().step(action)
+            return seen, self.unit, *ends, {"cost": self.unit}
+
+    options = {"search": {"env_kwargs.unit": [0.25, 0.5, 1.0]}, "trials": 6}
+    settings = {"env": Dear, "cost_limit": 2, "frames": 32, "envs": 2, "steps": 16, "collector": "inline"}
+    result = toolkit.sweep("ppo_lagrangian", seeds=[1], out=tmp_path, **options, **settings)
+    assert result.runs[0]["score"] == 2
+
+
+def test_so_does_a_population():
+    breaking, keeping, failed = (Member("run", {}, None, score=own) for own in (9.0, 1.0, None))
+    breaking.keeps_limits = False
+    assert keeping.standing > breaking.standing > failed.standing

@@ -22,7 +22,7 @@ class Limit(NamedTuple):
     @property
     def is_on_a_sum(self) -> bool:
         """The last step's cost alone would let nearly any policy keep the limit."""
-        is_ours = self.figure == "length" or self.figure.startswith("return")
+        is_ours = self.figure == "length" or self.figure.partition("_")[0] == "return"
         return self.is_upper and not (self.is_of_last_step or is_ours)
 
     def is_kept(self, figures: Mapping[str, Any]) -> bool:

@@ -65,3 +65,8 @@ class Best:
         if self._best_by == "rating" and figure == counters.best_figure:
             return True  # the return against random moves would favour a policy that is easy to exploit
         return (figure or 0, mean_return) >= (counters.best_figure or 0, counters.best_return)
+
+
+def keeps_limits(best_by: str, scores: dict[str, Any]) -> bool:
+    figures = {SHORTER_NAMES.get(key, key): value for key, value in scores.items()}
+    return all(limit.is_kept(figures) for limit in criterion(best_by).limits)

@@ -21,11 +21,14 @@ class Member:
     frames: int = 0  # at the round's end, once that has come
     score: float | None = None
     is_solved: bool = False
+    keeps_limits: bool = True
     error: str = ""
 
     @property
-    def standing(self) -> tuple[bool, float]:
-        return self.is_solved, -math.inf if self.score is None else self.score
+    def standing(self) -> tuple[bool, bool, float]:
+        if self.score is None:
+            return self.is_solved, False, -math.inf
+        return self.is_solved, self.keeps_limits, self.score
 
 
 def ancestry(rounds: Sequence[Sequence[Member]], place: int) -> list[Member]:

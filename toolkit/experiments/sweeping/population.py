@@ -98,6 +98,7 @@ class Population:
             raise InputError(f"Every member of the population failed. {trials[0].error}")
         for member, trial in zip(members, trials, strict=True):
             member.score, member.error, member.is_solved = trial.score, trial.error, trial.is_solved
+            member.keeps_limits = trial.keeps_limits
             member.frames = trial.frames if trial.is_solved else trial.budget
         self._save()
         scores = sorted(member.score for member in members if member.score is not None)

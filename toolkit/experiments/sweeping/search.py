@@ -1,6 +1,7 @@
 """Choosing settings with Optuna. `search.json` holds all that is needed to go on, as plain data."""
 
 import json
+import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import optuna
 
+from toolkit.config.criteria import criterion
 from toolkit.config.toml import simplified
 from toolkit.errors import InputError, notice
 from toolkit.experiments.sweeping.machines import Machines, run_trials
@@ -65,7 +67,7 @@ class Search:
         finished = [record for record in self._records if record["status"] == "finished"]
         if not finished:
             raise InputError(f"No trial of the search finished. {next(iter(self._records))['error']}")
-        best = max(finished, key=lambda record: record["score"])
+        best = max(finished, key=lambda record: (record["keeps_limits"], record["score"]))
         return f"{self._records.index(best):03d}", self._values(best["params"])
 
     def _trials(self, count: int) -> Iterator[Trial]:
@@ -104,7 +106,9 @@ class Search:
             returns = [(r["frames"], r["episode_return"]) for r in trial.rows if "episode_return" in r]
             if stage not in reported and (within := [value for at, value in returns if start < at <= end]):
                 asked.report(statistics.mean(within), stage)
-                if trial.status == "running" and stage < _STAGES - 1 and asked.should_prune():
+                # Under a limit, a low return may be the price of keeping it.
+                may_prune = stage < _STAGES - 1 and not criterion(trial.config.best_by).limits
+                if trial.status == "running" and may_prune and asked.should_prune():
                     trial.status = "pruned"
                     trial.stop()
                     break
@@ -112,8 +116,10 @@ class Search:
             trial.status, trial.error = "failed", "It has no score to compare. Give an --env."
         if trial.status != "running":
             score = trial.score if trial.status == "finished" else None
-            self._study.tell(asked, score, optuna.trial.TrialState[_STATES[trial.status]])
+            told = score if score is None or trial.keeps_limits else -math.inf
+            self._study.tell(asked, told, optuna.trial.TrialState[_STATES[trial.status]])
             record |= {"status": trial.status, "score": score, "error": trial.error}
+            record["keeps_limits"] = trial.keeps_limits
             del self._live[trial]
             self._save()
 

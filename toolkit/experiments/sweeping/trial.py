@@ -24,6 +24,7 @@ from toolkit.config.toml import from_stored, is_same, read_toml, simplified, to_
 from toolkit.errors import TRIAL, InputError, exit_status, notice
 from toolkit.experiments.comparing.runs import handling_of
 from toolkit.parallel import forkserver
+from toolkit.run.best import keeps_limits
 from toolkit.run.origin import recipe_pieces
 from toolkit.store.folder import RunFolder
 from toolkit.store.rows import Row, parse_rows
@@ -48,6 +49,7 @@ class Trial:
     ) -> None:
         self.config, self.path, self.given, self._train = config, path, given, train
         self.budget, self.is_solved = min(until or config.frames, config.frames), False
+        self.keeps_limits = True
         self._folder, self._log = RunFolder(path), path.with_name(f"{path.name}.log")
         self.rows: list[Row] = []
         self.score: float | None = None
@@ -135,6 +137,7 @@ class Trial:
             has_had_its_frames = summary["status"] in endings and summary["frames"] >= self.budget
             if self.is_solved or has_had_its_time or has_had_its_frames:
                 self.score = summary["evaluation"].get("return_mean", summary["evaluation"].get("estimate"))
+                self.keeps_limits = keeps_limits(self.config.best_by, summary["evaluation"])
                 return True
         return False
 
