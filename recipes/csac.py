@@ -29,6 +29,7 @@ def for_box(config: Any, run: Run) -> str | bool:
 @dataclass(frozen=True, kw_only=True)
 class Config(QLearningConfig):
     recipe = "csac"
+    without = {"learn_temperature": "its temperature always follows --target-entropy or --entropy-share"}
 
     env: Env = "Pendulum-v1"
     frames: int = 100_000
@@ -48,7 +49,13 @@ class Config(QLearningConfig):
     target_entropy: float = setting(
         -0.5, "The entropy to keep, for each action in [-1, 1].", ignored=for_box, search="-2:0"
     )
-    entropy_share: float = setting(0.7, "That for discrete actions, as a share of the most.", least=0, most=1)
+    entropy_share: float = setting(
+        0.7,
+        "That for discrete actions, as a share of the most.",
+        least=0,
+        most=1,
+        ignored=lambda config, run: run.env.spaces.continuous and "the actions are continuous",
+    )
     noise_steps: float = setting(1.0, "Steps that exploration noise lasts.", least=1, ignored=for_box)
     burn_in: int = setting(0, "Batches after the warm-up that train only the critics.", least=0)
 

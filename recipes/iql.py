@@ -22,6 +22,11 @@ COLLECTING = (
 )
 
 
+def plays_no_episode(config: Any, run: Run) -> str | bool:
+    is_played = config.stop_on == "eval" and (config.env != "none" or config.eval_env)
+    return not is_played and "only an evaluation in an env plays episodes"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Config(QLearningConfig):
     recipe = "iql"
@@ -40,6 +45,9 @@ class Config(QLearningConfig):
     lr: float = 1e-3
     lr_schedule: Literal["constant", "linear"] = "linear"
     stop_on: Literal["recent", "running", "eval"] = "eval"
+    stop_at: float | None = setting(
+        None, "Stop when the return reaches this.", changeable=True, ignored=plays_no_episode
+    )
     log_every: int = 0
     eval_every: int = 1_000_000
     save_every: int = 1_000_000
@@ -59,7 +67,7 @@ class Config(QLearningConfig):
         "With no env, the share of episodes, from the end, that is held out to pick best.pt.",
         least=0,
         most=0.9,
-        ignored=lambda config, run: config.env != "none" and "the env picks best.pt",
+        ignored=lambda config, run: (config.env != "none" or config.eval_env) and "the env picks best.pt",
     )
 
 

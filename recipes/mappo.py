@@ -11,7 +11,7 @@ from torchrl.objectives import IPPOLoss, MAPPOLoss
 from torchrl.objectives.value import GAE
 
 from toolkit.collect import CollectorName, TeamConfig, make_collector
-from toolkit.config import CriticSettings, Env, RankSettings, SequenceSettings, setting
+from toolkit.config import Env, PPOSettings, RankSettings, setting
 from toolkit.learn import (
     Learner,
     add_values,
@@ -27,7 +27,7 @@ from toolkit.run import EachBatch, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(TeamConfig, SequenceSettings, CriticSettings, RankSettings):
+class Config(TeamConfig, PPOSettings, RankSettings):
     recipe = "mappo"
 
     env: Env = "mpe2.simple_spread_v3:parallel_env"
@@ -39,40 +39,15 @@ class Config(TeamConfig, SequenceSettings, CriticSettings, RankSettings):
     critic_gain: float = 0.0
     lr: float = 1.5e-3
     lr_schedule: Literal["constant", "linear"] = "linear"
-    minibatch: int = setting(512, "Steps of single agents in one update.", least=1)
-    epochs: int = setting(8, "Passes over each batch.", least=1, most=100_000, search="3:20")
-    clip: float = setting(
-        0.2, "How far the probability ratio may move from 1.", above=0, most=0.99, search="0.1:0.4"
-    )
-    clip_schedule: Literal["constant", "linear"] = setting("constant", "linear falls to 0 at --frames.")
-    gae_lambda: float = setting(
-        0.8, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1, search="0.7:1"
-    )
-    lag_correction: bool = setting(
-        True,
-        "Learn from a batch that older weights played as if the present ones had.",
-        ignored=lambda config, run: not config.acts_ahead and "the collector does not act ahead",
-    )
-    target_kl: float | None = setting(
-        None,
-        "Leave a batch after an epoch whose KL passes this.",
-        above=0,
-        ignored=lambda config, run: config.epochs == 1 and "there is one epoch",
-    )
+    minibatch: int = setting(512, "Steps of single agents in one update.", least=1, search=(256, 512, 1_024))
+    epochs: int = 8
+    gae_lambda: float = 0.8
 
 
 def make_learner(policy: ActorCritic, config: Config, ranks: Ranks) -> tuple[Learner, MAPPOLoss | IPPOLoss]:
-    loss = (MAPPOLoss if config.critic == "central" else IPPOLoss)(
-        policy.actor,
-        policy.critic,
-        clip_epsilon=config.clip,
-        entropy_coeff=config.entropy,
-        critic_coeff=config.value_weight,
-        loss_critic_type="l2",
-        normalize_advantage=False,  # the loss would count absent agents
-        log_explained_variance=False,
-        functional=False,
-    )
+    kind = MAPPOLoss if config.critic == "central" else IPPOLoss
+    # Its own normalising would count absent agents.
+    loss = kind(policy.actor, policy.critic, normalize_advantage=False, **config.loss_options())
     updates = config.frames * config.epochs // (config.minibatch * ranks.size)
     return Learner(policy, loss, config, updates=updates, ranks=ranks), loss
 
@@ -96,7 +71,7 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
         run.track(model=team, **{f"learner_{name}": learner for name, (learner, _) in learners.items()})
 
         for joint in run.batches(collector):
-            clip = config.clip * (1 - run.progress if config.clip_schedule == "linear" else 1)
+            clip = config.clip_at(run.progress)
             # Each policy's batch has a row for each of its agents in each env.
             for name, batch in team.split(joint, run.ranks).items():
                 learner, loss = learners[name]
@@ -108,10 +83,7 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
                 buffer.extend(samples)
 
                 epochs = passes(buffer, config.epochs, config.minibatch)
-                for shuffled in [epochs] if config.target_kl is None else epochs:
-                    metrics = learner.step(shuffled, config.minibatch)
-                    if config.target_kl is not None and metrics["kl"] > config.target_kl:
-                        break
+                metrics = learner.step(epochs, config.minibatch, target_kl=config.target_kl)
                 metrics["explained_variance"] = explained_variance(batch)
                 run.log(metrics)
                 if len(learners) > 1:

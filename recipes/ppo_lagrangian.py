@@ -14,7 +14,7 @@ from torchrl.objectives.value import GAE
 
 from toolkit import InputError
 from toolkit.collect import CollectorConfig, CollectorName, make_collector
-from toolkit.config import CostSettings, CriticSettings, RankSettings, SequenceSettings, setting
+from toolkit.config import CostSettings, PPOSettings, RankSettings, setting
 from toolkit.learn import (
     Learner,
     add_values,
@@ -30,7 +30,7 @@ from toolkit.run import EachBatch, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(CostSettings, CollectorConfig, SequenceSettings, CriticSettings, RankSettings):
+class Config(CostSettings, CollectorConfig, PPOSettings, RankSettings):
     recipe = "ppo_lagrangian"
 
     collector: CollectorName = "sync"
@@ -41,10 +41,6 @@ class Config(CostSettings, CollectorConfig, SequenceSettings, CriticSettings, Ra
     critic_gain: float = 0.0
     lr: float = 5e-4
     lr_schedule: Literal["constant", "linear"] = "linear"
-    minibatch: int = setting(128, "Frames in one update.", least=1, search=(64, 128, 256, 512))
-    epochs: int = setting(10, "Passes over each batch.", least=1, most=100_000, search="3:20")
-    clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0, most=0.99)
-    gae_lambda: float = setting(0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1)
     margin: float = setting(0.03, "The share of the limit by which it aims to stay under.", least=0, most=1)
     gain_p: float = setting(3.0, "The multiplier's share of the present excess of cost.", least=0)
     gain_i: float = setting(0.06, "What each batch adds to it of that excess.", least=0)
@@ -88,7 +84,7 @@ def with_advantages(batch: TensorDict, column: int, paid: Tensor, config: Config
     batch = batch.copy().set(("next", "reward"), paid)
     for key in ("state_value", ("next", "state_value")):
         batch[key] = batch[key][..., column : column + 1]
-    if config.acts_ahead:
+    if config.lag_correction and config.acts_ahead:
         return gae_despite_lag(batch, config.gamma, config.gae_lambda)
     return GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None)(batch)
 
@@ -100,16 +96,7 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
         )
     with Run(config, train, each_batch) as run:
         model, multiplier = run.make_model(), Multiplier(config)
-        loss = ClipPPOLoss(
-            model.actor,
-            model.critic,
-            clip_epsilon=config.clip,
-            entropy_coeff=config.entropy,
-            critic_coeff=config.value_weight,
-            loss_critic_type="l2",
-            log_explained_variance=False,
-            functional=False,
-        )
+        loss = ClipPPOLoss(model.actor, model.critic, **config.loss_options())
         batch_size = config.envs * config.steps
         updates = config.frames * config.epochs // (run.ranks.size * min(config.minibatch, batch_size))
         learner = Learner(model, loss, config, updates=updates, ranks=run.ranks)
@@ -119,6 +106,7 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
 
         for batch in run.batches(collector):
             lr = learner.schedule(run.progress, critic_only=run.epochs < config.burn_in)
+            loss.clip_epsilon.fill_(config.clip_at(run.progress))
             price = multiplier.after(run.recent_figures.get(config.cost))
             batch = add_values(model, batch)
             costs = multiplier.scaled(batch["next", "info", config.cost], batch["next", "done"], run.ranks)
@@ -133,7 +121,8 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
             batch["value_target"] = torch.cat([batch["value_target"], of_cost["value_target"]], -1)
             buffer.empty()
             buffer.extend(learner.samples(batch, config.sequence))
-            run.log(learner.step(passes(buffer, config.epochs, config.minibatch), config.minibatch))
+            epochs = passes(buffer, config.epochs, config.minibatch)
+            run.log(learner.step(epochs, config.minibatch, target_kl=config.target_kl))
             collector.update_weights()
     return run.result
 

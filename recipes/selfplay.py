@@ -11,7 +11,13 @@ from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 from toolkit.collect import CollectorName, GameConfig, make_collector
-from toolkit.config import Activation, CriticSettings, Env, RankSettings, SequenceSettings, setting
+from toolkit.config import (
+    Activation,
+    Env,
+    PPOSettings,
+    RankSettings,
+    setting,
+)
 from toolkit.learn import (
     Learner,
     add_values,
@@ -27,7 +33,7 @@ from toolkit.run import EachBatch, Result, Run, main
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(GameConfig, SequenceSettings, CriticSettings, RankSettings):
+class Config(GameConfig, PPOSettings, RankSettings):
     recipe = "selfplay"
 
     env: Env = "open_spiel:tic_tac_toe"
@@ -42,9 +48,8 @@ class Config(GameConfig, SequenceSettings, CriticSettings, RankSettings):
     lr: float = 5e-3
     lr_schedule: Literal["constant", "linear"] = "linear"
     entropy: float = 0.05
-    minibatch: int = setting(2_048, "Moves in one update.", least=1)
+    minibatch: int = setting(2_048, "Moves in one update.", least=1, search=(512, 1_024, 2_048, 4_096))
     epochs: int = setting(2, "Passes over each batch.", least=1, most=100_000, search="1:6")
-    clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0, most=0.99)
     gae_lambda: float = setting(
         0.4, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1, search="0:1"
     )
@@ -53,6 +58,14 @@ class Config(GameConfig, SequenceSettings, CriticSettings, RankSettings):
     magnet: float = setting(0.3, "Weight of a pull towards the pool.", least=0, search="0.1:1:log")
     step_weight: float = setting(3.0, "Weight of a pull towards the policy that played.", least=0)
     barrier: float = setting(0.012, "Weight of a pull that keeps every legal move in use.", least=0)
+    averaged: float = setting(
+        0.4,
+        "The run ends on its mean weights over this last share of --frames.",
+        least=0,
+        most=1,
+        before=0.0,
+        ignored=lambda config, run: not config.is_hidden(run.env.spaces) and "information is perfect",
+    )
 
 
 class SelfPlayLoss(ClipPPOLoss):
@@ -71,34 +84,25 @@ class SelfPlayLoss(ClipPPOLoss):
         return terms.set("loss_barrier", self.barrier * (shares * rarity).sum())
 
 
-def make_learner(policy: ActorCritic, config: Config, ranks: Ranks) -> Learner:
-    loss = SelfPlayLoss(
-        policy.actor,
-        policy.critic,
-        clip_epsilon=config.clip,
-        entropy_coeff=config.entropy,
-        critic_coeff=config.value_weight,
-        loss_critic_type="l2",
-        log_explained_variance=False,
-        functional=False,
-    )
+def make_learner(policy: ActorCritic, config: Config, ranks: Ranks) -> tuple[Learner, SelfPlayLoss]:
+    loss = SelfPlayLoss(policy.actor, policy.critic, **config.loss_options())
     loss.step_weight, loss.barrier = config.step_weight, config.barrier
     updates = config.frames * config.epochs // (config.minibatch * ranks.size)
-    return Learner(policy, loss, config, updates=updates, ranks=ranks)
+    return Learner(policy, loss, config, updates=updates, ranks=ranks), loss
 
 
 def with_advantages(
     policy: ActorCritic, rival: ActorCritic, moves: TensorDict, config: Config, ranks: Ranks
 ) -> TensorDict:
     batch = add_values(policy, moves)
-    if config.acts_ahead:
+    if config.lag_correction and config.acts_ahead:
         batch = gae_despite_lag(batch, config.gamma, config.gae_lambda)
     else:
         batch = GAE(gamma=config.gamma, lmbda=config.gae_lambda, value_network=None)(batch)
     advantage = standardize(batch["advantage"], ranks, batch["collector", "mask"])
-    # Its gradient is that of the KL divergence from the rival.
-    drift = batch["current_log_prob"] - add_values(rival, moves)["current_log_prob"]
-    advantage -= config.magnet * drift.clamp(-5, 5).unsqueeze(-1)
+    if config.magnet:  # its gradient is that of the KL divergence from the rival
+        drift = batch["current_log_prob"] - rival.log_prob_of(moves)
+        advantage -= config.magnet * drift.clamp(-5, 5).unsqueeze(-1)
     return batch.set("advantage", advantage * batch.get("importance", 1))
 
 
@@ -108,7 +112,7 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
         pool = Pool(players, config.pool)
         learners = {name: make_learner(own, config, run.ranks) for name, own in players.policies.items()}
         collector = make_collector(run.env, players, config, run.ranks)
-        run.track(model=players, pool=pool, **{f"learner_{name}": own for name, own in learners.items()})
+        run.track(model=players, pool=pool, **{f"learner_{name}": own for name, (own, _) in learners.items()})
 
         for games in run.batches(collector):
             if run.epochs % config.pool_every == 0:
@@ -116,7 +120,8 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
             pool.next_rival()
             # In each policy's batch, a step goes from one of a seat's turns to its next.
             for name, moves in players.split(games, run.ranks).items():
-                learner = learners[name]
+                learner, loss = learners[name]
+                loss.clip_epsilon.fill_(config.clip_at(run.progress))
                 lr = learner.schedule(run.progress, critic_only=run.epochs < config.burn_in)
                 batch = with_advantages(
                     players.policies[name], players.rivals[name], moves, config, run.ranks
@@ -124,8 +129,14 @@ def train(config: Config, each_batch: EachBatch | None = None) -> Result:
                 samples = learner.samples(batch, config.sequence)
                 buffer = batch_buffer(len(samples), run.device)
                 buffer.extend(samples)
-                run.log(learner.step(passes(buffer, config.epochs, config.minibatch), config.minibatch))
+                epochs = passes(buffer, config.epochs, config.minibatch)
+                run.log(learner.step(epochs, config.minibatch, target_kl=config.target_kl))
                 run.log(lr=lr, explained_variance=explained_variance(batch))
+            # Rivals never quite stop circling, and the middle of their circle is the hardest to exploit.
+            if config.is_hidden(run.env.spaces) and run.progress > 1 - config.averaged:
+                pool.add_to_mean()
+                if run.frames + games.numel() * run.ranks.size >= config.frames:
+                    pool.become_mean()
             collector.update_weights()
     return run.result
 

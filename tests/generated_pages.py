@@ -39,12 +39,13 @@ SHOWN = {
     "BatchedEnv": "()",
     "PicturePolicy": "() reset act",
     "PlainEnv": "()",
-    "ActorCritic": "from_config actor critic",
+    "ActorCritic": "from_config actor critic log_prob_of",
     "Agent": "observe scale_rewards unscale_value",
     "TensorDictAgent": "critic_spaces exploring normalized",
     "Team": "policies split",
+    "GameConfig": "is_hidden",
     "Players": "policies rivals split",
-    "Pool": "() add next_rival",
+    "Pool": "() add next_rival add_to_mean become_mean",
     "EpsilonGreedy": "()",
     "LastingNoise": "()",
     "Features": "()",
@@ -54,6 +55,7 @@ SHOWN = {
     "Collector": "start collect update_weights close",
     "Decisions": "()",
     "Rounds": "()",
+    "PPOSettings": "loss_options clip_at",
     "Learner": "() compiled schedule samples step gradient apply",
     "Update": "() compiled __call__ backward",
     "Replay": "() frames extend samples sample",
@@ -159,7 +161,10 @@ def settings_blocks():
                 if own.default != first.default
             ]
             form = f"{flag(name)} {value_form(first.type)}".strip().replace("|", r"\|")
-            only = "" if len(by_recipe) == len(users) else f" Only in {', '.join(by_recipe)}."
+            having = [r for r in recipes if name in recipes[r] and not recipes[r][name].is_hidden]
+            lacking = [recipe for recipe in users if recipe not in having]
+            words, named = ("Not", lacking) if len(lacking) < len(having) else ("Only", having)
+            only = f" {words} in {', '.join(named)}." if lacking else ""
             meaning = f"{first.help}{only}{ranges(by_recipe)}"
             rows.append(f"| `{form}`{' ↻' * first.changeable} | {'; '.join(defaults)} | {meaning} |")
         yield "\n".join(rows)

@@ -12,7 +12,7 @@ import toolkit
 from tests.bench.measure import print_row
 from toolkit.recipes import selfplay
 
-SEARCHED_GAMES = 200
+SEARCHED_GAMES = 1_000
 
 
 def exploitability_of(policy, game):
@@ -71,8 +71,8 @@ GAMES = {
         functools.partial(in_words, "loses {0[0]} of {0[1]}", losses_to_a_perfect_player),
     ),
     "kuhn_poker": (2_000_000, EXPLOITABILITY),
-    "leduc_poker": (10_000_000, EXPLOITABILITY),
-    "connect_four": (20_000_000, functools.partial(in_words, "wins, draws, losses: {}", against_search)),
+    "leduc_poker": (16_000_000, EXPLOITABILITY),
+    "connect_four": (40_000_000, functools.partial(in_words, "wins, draws, losses: {}", against_search)),
 }
 
 

@@ -181,6 +181,26 @@ def test_where_all_are_paid_alike_it_is_scored_beside_itself(tmp_path):
     assert (scores["return_mean"], scores["rating"]) == (1, 1)
 
 
+def test_so_it_is_where_a_random_partner_never_earns(tmp_path):
+    class Echoing(Game):
+        def rules(self):
+            moves = set()
+            for turn in range(40):
+                moves.add((yield turn % 2, [1, 0]))
+            self.pay(*[float(len(moves) == 1)] * 2)
+
+    assert train(tmp_path, env=Echoing, information="perfect").evaluation["return_mean"] == 1
+
+
+def test_an_open_spiel_state_names_its_own_seat(tmp_path):
+    run = train(tmp_path, env="open_spiel:tic_tac_toe", share=False)
+    state = pyspiel.load_game("tic_tac_toe").new_initial_state()
+    for seat in (0, 1):
+        own = toolkit.load_policy(run, seat=seat).probabilities(state)
+        assert run.policy.probabilities(state).tolist() == own.tolist()
+        state.apply_action(seat)
+
+
 @pytest.mark.parametrize("env", [TIC_TAC_TOE, "open_spiel:kuhn_poker(players=3)", "tests.tiny_games:Nim"])
 def test_check_understands_games(env):
     report = toolkit.check_env(env)

@@ -1,5 +1,8 @@
 """What `selfplay` learns from, and what it learns."""
 
+from collections import Counter
+from types import SimpleNamespace
+
 import numpy as np
 import pyspiel
 import pytest
@@ -9,10 +12,11 @@ import toolkit
 from tests.bench.games import exploitability_of, losses_to_a_perfect_player
 from tests.helpers import last_checkpoint, rows
 from tests.tiny_games import LongWait, Nim, Pennies, Recall, Script, Trio
-from toolkit.collect import make_collector
+from toolkit.collect import Collected, make_collector
+from toolkit.collect.settling import Settling
 from toolkit.envs import EnvSource
 from toolkit.models import Players, Pool
-from toolkit.models.games.moves import nothing_held, settle
+from toolkit.models.games.moves import MOVES, nothing_held, settle
 from toolkit.recipes import selfplay
 from toolkit.spaces.game import DRAW, SIGNALS
 
@@ -20,8 +24,8 @@ SMALL = {"envs": 16, "steps": 16, "minibatch": 128, "hidden": (32,), "lr": 5e-3,
 SMALL |= {"collector": "inline", "device": "cpu", "eval_every": 0, "eval_episodes": 60}
 
 
-def train(out, **settings):
-    return selfplay.train(selfplay.Config(**SMALL | settings, out=out))
+def train(out, each_batch=None, **settings):
+    return selfplay.train(selfplay.Config(**SMALL | settings, out=out), each_batch)
 
 
 def played(change=lambda players: None, batches=1, **settings):
@@ -53,6 +57,19 @@ def test_a_step_goes_from_a_seats_turn_to_its_next_in_batches_of_any_length(core
     found = [step for own in batches for part in players.split(own).values() for step in steps(part)]
     twice = [(1, 1 + 2 + 4, 4), (4, 8, 5), (3, 100 + 200, 6)] * 2
     assert sorted(step[:3] for step in found) == sorted([*twice, (2, 10 + 20, None)])
+
+
+def test_held_moves_follow_their_env_when_rows_come_in_any_order():
+    def trained(batches):
+        return [step for own in batches for part in players.split(own).values() for step in steps(part)]
+
+    players, *batches = played(env="open_spiel:leduc_poker", envs=2, steps=3, batches=8, past_games=0)
+    first, second = (torch.stack([own[env].exclude(MOVES) for own in batches]) for env in (0, 1))
+    arrivals = iter(torch.cat([second[:3], first, second[3:]]).split(4))
+    server = SimpleNamespace(start=lambda *_: None, collect=lambda: Collected(next(arrivals), 12, [], {}))
+    collector = Settling(server, players.spaces)
+    collector.start(0)
+    assert Counter(trained(collector.collect().batch for _ in range(4))) == Counter(trained(batches))
 
 
 def test_a_seats_steps_join_up_until_its_game_is_cut():
@@ -97,7 +114,7 @@ def test_a_rival_plays_its_share_of_the_games_and_is_not_learnt_from():
 def test_each_seats_memory_in_training_is_the_one_that_acted():
     players, batch = played(env=Recall, core="lstm", sequence=4, past_games=0)
     part, model = players.split(batch)["seat"].reshape(-1, 4), players.policies["seat"]
-    again, mask = model.log_prob(model(part)[0], part["action"]), part["collector", "mask"]
+    again, mask = model.log_prob_of(part), part["collector", "mask"]
     torch.testing.assert_close(again[mask], part["action_log_prob"][mask])
     assert part["core_state"][mask].abs().sum() > 0
 
@@ -146,14 +163,43 @@ def test_a_resume_is_exact_with_its_pool(tmp_path, game):
         "pool_every": 1,
         "pool": 3,
         "resume": True,
+        "frames": 1_536,
+        "averaged": 0.9,
     }
-    for name, budgets in (("whole", [1_536]), ("parts", [768, 1_536])):
-        for frames in budgets:
-            train(tmp_path / name, **settings, frames=frames, past_games=0.5, eval_episodes=2)
+    for name, each_batch in (
+        ("whole", None),
+        ("parts", lambda run: run.epochs == 3 and run.stop()),
+        ("parts", None),
+    ):
+        train(tmp_path / name, each_batch, **settings, past_games=0.5, eval_episodes=2)
     whole, parts = (last_checkpoint(tmp_path / name) for name in ("whole", "parts"))
     torch.testing.assert_close(whole["model_state_dict"], parts["model_state_dict"], atol=0, rtol=0)
     torch.testing.assert_close(whole["tracked"]["pool"], parts["tracked"]["pool"], atol=0, rtol=0)
     assert len(whole["tracked"]["pool"]["members"]) == 3
+
+
+def test_where_information_is_hidden_it_ends_on_the_mean_of_its_last_weights(tmp_path):
+    seen = []
+    settings = {"env": Pennies, "frames": 1_024}
+    train(tmp_path / "plain", lambda run: seen.append(run._state.model.weights()), **settings, averaged=0)
+    found = train(tmp_path / "mean", **settings, averaged=0.6)
+    for name, own in seen[-1].items():
+        mean = (seen[-2][name] + own) / 2
+        torch.testing.assert_close(last_checkpoint(found.path)["model_state_dict"][name], mean.to(own.dtype))
+
+
+@pytest.mark.parametrize(
+    ("settings", "preset"),
+    [
+        ({"env": Nim}, "perfect"),
+        ({"env": Pennies}, "none"),
+        ({"env": Pennies, "information": "perfect"}, "perfect"),
+        ({"env": Nim, "preset": "none"}, "none"),
+    ],
+)
+def test_the_games_information_picks_the_preset_and_flags_come_first(settings, preset):
+    config = selfplay.Config(**settings, lr=0.1)
+    assert (config.preset, config.layer_norm, config.lr) == (preset, preset == "perfect", 0.1)
 
 
 def test_the_units_of_the_stakes_change_nothing(tmp_path):

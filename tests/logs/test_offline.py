@@ -9,11 +9,13 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import toolkit
-from tests.helpers import last_checkpoint, rows, summary
+from tests.helpers import last_checkpoint, random_decisions, rows, summary
 from toolkit.envs import EnvSource
 from toolkit.learn import Replay
+from toolkit.logs.stand_in import stand_in
+from toolkit.logs.support import untried_share
 from toolkit.models import TensorDictAgent
-from toolkit.recipes import bc, iql, sac
+from toolkit.recipes import bc, csac, dqn, iql, sac, td3
 
 SMALL = {"hidden": (32,), "minibatch": 64, "steps": 2_560, "frames": 51_200, "lr": 3e-3, "device": "cpu"}
 SMALL |= {"gamma": 0.9, "tau": 0.1, "eval_every": 0}
@@ -150,3 +152,56 @@ def test_sac_starts_from_iqls_policy_and_critics(learnt, log, tmp_path):
     assert (result.evaluation["return_mean"], len(names) > 1, len(rows(tmp_path))) == (3, True, 1)
     for name in names:
         torch.testing.assert_close([ours[name], ours[f"target_{name}"]], [theirs[name]] * 2)
+
+
+def test_td3_starts_from_iqls_critics_and_takes_its_log(tmp_path):
+    shared = {"env": "Pendulum-v1", "hidden": (8,), "minibatch": 8, "eval_episodes": 1, "device": "cpu"}
+    shared["data"] = random_decisions(shared, tmp_path / "log.npz")
+    first = iql.train(iql.Config(**shared, frames=64, steps=64, out=tmp_path / "iql"))
+    settings = {"frames": 16, "warm_up": 0, "lr": 0, "replay_size": 100, "replay_ratio": 1}
+    td3.train(td3.Config(**shared | settings, init_from=first, out=tmp_path / "td3"))
+    theirs, ours = (last_checkpoint(tmp_path / run)["tracked"]["loss"] for run in ("iql", "td3"))
+    name = next(name for name in theirs if name.startswith("qvalue_network_params.") and "weight" in name)
+    torch.testing.assert_close(ours[name], theirs[name])
+
+
+def test_dqn_learns_from_a_log_what_its_own_short_episodes_cannot_show(log, tmp_path):
+    settings = {"env": Ladder, "max_episode_steps": 1, "frames": 3_072, "warm_up": 32, "eval_episodes": 1}
+    settings |= {"hidden": (32,), "gamma": 0.9, "n_step": 1, "lr": 3e-3, "target_every": 32, "device": "cpu"}
+    policy = dqn.train(dqn.Config(**settings, data=log, out=tmp_path)).policy
+    assert policy.value([2.0]) == pytest.approx(1 / (1 - 0.9), rel=0.15)
+
+
+def test_a_minari_dataset_trains_iql(tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    ends = {"terminations": [True], "truncations": [False], "observations": np.zeros((2, 1), np.float32)}
+    episodes = [
+        minari.data_collector.EpisodeBuffer(actions=np.array([n % 2]), rewards=[n % 2], **ends)
+        for n in range(40)
+    ]
+    spaces = {"observation_space": Ladder.observation_space, "action_space": Ladder.action_space}
+    minari.create_dataset_from_buffers("ladder/mine-v0", episodes, **spaces)
+    result = iql.train(iql.Config(**SMALL | {"frames": 12_800}, data="ladder/mine-v0", out=tmp_path / "run"))
+    assert (result.policy.act([0.0]), result.evaluation["logged"]) == (1, 0.5)
+
+
+def test_a_choice_that_was_never_logged_is_untried_among_many_that_were():
+    generator = torch.Generator().manual_seed(0)
+    states, codes = torch.randn(4_000, 2, generator=generator), 2 * torch.eye(41)
+    logged = codes[torch.randint(40, (4_000,), generator=generator)]
+    new, usual = (untried_share(states, logged, codes[[own] * 4_000], 41, generator) for own in (40, 7))
+    assert (new, usual < 0.05) == (1, True)
+
+
+def test_with_no_env_a_mask_keeps_the_first_action_and_frames_cannot_be_stacked(tmp_path):
+    steps = {"observations": np.arange(6.0), "actions": [1, 2, 3] * 2, "action_mask": np.ones((6, 3))}
+    np.savez(tmp_path / "log.npz", **steps)
+    assert stand_in(iql.Config(data=tmp_path / "log.npz")).spaces.action_space == Discrete(3, start=1)
+    with pytest.raises(toolkit.InputError, match="Give --env too"):
+        stand_in(iql.Config(data=tmp_path / "log.npz", frame_stack=4))
+
+
+def test_a_policy_with_no_layer_norm_is_not_loaded_into_one_that_has_it(learnt, tmp_path):
+    with pytest.raises(toolkit.InputError, match="Add --no-layer-norm"):
+        csac.train(csac.Config(env=Ladder, init_from=learnt, replay_size=100, out=tmp_path))

@@ -148,6 +148,7 @@ LEARNING = {
     "collector": ("async", {}),
     "minibatch": (4, {}),
     "epochs": (3, {}),
+    "averaged": (0.9, {}),
     "clip": (0.01, {}),
     "clip_schedule": ("linear", {"clip": 0.05}),
     "gae_lambda": (0.1, {}),
@@ -293,7 +294,7 @@ NOT_APPLICABLE = {
     *itertools.product(
         ("mappo", "selfplay"), ("wrappers", "frame_stack", "scene_heads", "targets")
     ),  # refused
-    *(("selfplay", name) for name in ("scale_actions", "scale_near_bounds", "eval_sample")),  # it samples
+    ("selfplay", "eval_sample"),  # it samples
 }
 
 

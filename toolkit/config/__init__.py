@@ -11,6 +11,7 @@ from toolkit.config.learning_groups import (
     NormalizerSettings,
     Optimizer,
     OptimizerSettings,
+    PPOSettings,
     SequenceSettings,
 )
 
@@ -24,6 +25,7 @@ __all__ = [
     "NormalizerSettings",
     "Optimizer",
     "OptimizerSettings",
+    "PPOSettings",
     "QLearningConfig",
     "RankSettings",
     "RunConfig",

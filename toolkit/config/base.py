@@ -65,6 +65,8 @@ class _Resolving(type):
             defaults = settings_of(cls)
             env = given.get("env", defaults["env"].default)
             name = given.get("preset", defaults["preset"].default)
+            if name == "auto" and pick_preset(*_preset_sources(cls), name, env)[0] == "none":
+                name = cls._preset_for_kind(given)  # type: ignore[attr-defined]
             given["preset"], preset = pick_preset(*_preset_sources(cls), name, env)
             try:
                 preset = check_all(cls, preset)
@@ -139,6 +141,11 @@ class BaseConfig(RecordSettings, MachineSettings, TrainingSettings, EnvSettings,
     """The shared flags that make no sense in this recipe, each with the reason that its user is given."""
     _script: ClassVar[str | None]
     _source: ClassVar[bytes]
+
+    @classmethod
+    def _preset_for_kind(cls, given: Mapping[str, Any]) -> str:
+        """What `auto` picks where no preset names the env."""
+        return "none"
 
     @classmethod
     def from_file(cls, path: str | Path, **given: Any) -> Self:

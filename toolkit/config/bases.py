@@ -1,24 +1,19 @@
 """The combinations of settings that a recipe's `Config` starts from."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
 
 from toolkit.config.base import BaseConfig
-from toolkit.config.budget import share_of_frames
 from toolkit.config.fields import setting
 from toolkit.config.groups import (
     CollectorName,
     CollectorSettings,
     NavigationSettings,
     RankSettings,
-    StopOn,
     WorkerSettings,
 )
 from toolkit.config.learning_groups import (
     Activation,
     DataSettings,
-    GameSettings,
     LayerSettings,
     NetworkSettings,
     OptimizerSettings,
@@ -56,21 +51,6 @@ class CollectorConfig(WorkerConfig, CollectorSettings):
 @dataclass(frozen=True, kw_only=True)
 class TeamConfig(CollectorConfig, TeamSettings):
     """A `CollectorConfig` for a recipe that trains a `Team` on a PettingZoo env."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class GameConfig(CollectorConfig, GameSettings):
-    """A `CollectorConfig` for a recipe that trains `Players` on a turn-based game."""
-
-    without: ClassVar[Mapping[str, str]] = dict.fromkeys(
-        ("shared_std", "squash_mean", "log_std", "log_std_scale"), "a game's moves are discrete"
-    )
-
-    best_by: str = "rating"
-    stop_on: StopOn = "eval"
-    eval_episodes: int = 400
-    eval_every: int = share_of_frames(0.1, 1_000_000)
-    save_every: int = share_of_frames(0.1, 1_000_000)
 
 
 @dataclass(frozen=True, kw_only=True)

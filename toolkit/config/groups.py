@@ -56,7 +56,7 @@ class EnvSettings(Group):
 
     env: Env = setting(
         "CartPole-v1",
-        "A Gymnasium id, module:Id, module:callable or file.py:callable.",
+        "A Gymnasium id, module:Id, module:callable, file.py:callable or open_spiel:GAME.",
         changeable=True,
         code=True,
     )

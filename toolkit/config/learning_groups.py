@@ -93,7 +93,7 @@ class LayerSettings(NormalizerSettings):
         ("tanh",), "One for all hidden layers, or one for each.", ignored=_not_towers
     )
     layer_norm: bool = setting(
-        False, "Normalise the hidden layers; in sac and td3, the critics'.", ignored=_not_towers
+        False, "Normalise the hidden layers; in sac, td3 and iql, the critics'.", ignored=_not_towers
     )
     core: Literal["mlp", "gru", "lstm"] = setting("mlp", "A recurrent core, for a memory.")
     core_size: int = setting(64, "Width of the recurrent core.", least=1, most=65_536, ignored=no_core)
@@ -171,6 +171,10 @@ class GameSettings(Group):
         "auto", "Where it is hidden, the trained policy samples its moves. auto asks the game."
     )
 
+    def is_hidden(self, spaces: Any) -> bool:
+        """Whether information counts as hidden in the game that has these `spaces`."""
+        return spaces.is_hidden if self.information == "auto" else self.information == "hidden"
+
 
 @dataclass(frozen=True, kw_only=True)
 class PrecisionSettings(Group):
@@ -235,6 +239,51 @@ class SequenceSettings(Group):
         super().__post_init__()
         if self.core != "mlp" and self.steps % self.sequence:
             raise InputError(f"--sequence {self.sequence} must divide --steps {self.steps}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOSettings(SequenceSettings, CriticSettings):
+    """For a recipe that makes several clipped passes over each collected batch."""
+
+    _title = "Algorithm"
+
+    minibatch: int = setting(128, "Frames in one update.", least=1, search=(64, 128, 256, 512))
+    epochs: int = setting(10, "Passes over each batch.", least=1, most=100_000, search="3:20")
+    clip: float = setting(
+        0.2, "How far the probability ratio may move from 1.", above=0, most=0.99, search="0.1:0.4"
+    )
+    clip_schedule: Literal["constant", "linear"] = setting(
+        "constant", "linear falls to 0 at --frames.", before="constant"
+    )
+    gae_lambda: float = setting(
+        0.95, "0 trusts the critic; 1 trusts the rewards.", least=0, most=1, search="0.7:1"
+    )
+    lag_correction: bool = setting(
+        True,
+        "Learn from a batch that older weights played as if the present ones had.",
+        ignored=lambda config, run: not config.acts_ahead and "the collector does not act ahead",
+    )
+    target_kl: float | None = setting(
+        None,
+        "Leave a batch after an epoch whose KL passes this.",
+        above=0,
+        ignored=lambda config, run: config.epochs == 1 and "there is one epoch",
+    )
+
+    def loss_options(self: Any) -> dict[str, Any]:
+        """For `ClipPPOLoss` and its kin: `clip`, `entropy`, `value_weight`, and a squared error."""
+        return {
+            "clip_epsilon": self.clip,
+            "entropy_coeff": self.entropy,
+            "critic_coeff": self.value_weight,
+            "loss_critic_type": "l2",
+            "log_explained_variance": False,
+            "functional": False,
+        }
+
+    def clip_at(self, progress: float) -> float:
+        """`clip`, for a run that is `progress` (0 to 1) of the way through."""
+        return self.clip * (1 - progress if self.clip_schedule == "linear" else 1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from toolkit.config.fields import Setting
 from toolkit.config.toml import from_stored
 from toolkit.errors import InputError, notice, printable
@@ -149,6 +147,4 @@ def judged(played: Games, names: list[str], opening: int) -> Match:
 
 
 def _tally(played: Games) -> dict[str, Any]:
-    wins, draws, losses = (int(np.sum(played.results == own)) for own in (1, 0, -1))
-    counts = {"games": len(played.side), "wins": wins, "draws": draws, "losses": losses}
-    return counts | {"return_mean": float(played.own.mean())}
+    return {"games": len(played.side), **played.tally, "return_mean": float(played.own.mean())}

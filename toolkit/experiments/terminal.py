@@ -37,8 +37,7 @@ def play(
     with process_kept(), closing(EnvBatch(source, [seed])) as envs:
         game = envs.unwrapped()[0]
         while not envs.take_episodes():
-            noise = actor.draw([generator], 1)[0] if samples else None
-            action = actor.act(envs.observations, noise, envs.is_init)["action"]
+            action = actor.play(envs.observations, generator if samples else None, envs.is_init)
             if game.mover != person:
                 # Where information is hidden a move may be too, and the person's view shows what is not.
                 move = "has moved" if game.spaces.is_hidden else f"plays {game.move_name(int(action[0, 0]))}"

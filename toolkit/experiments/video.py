@@ -99,8 +99,7 @@ def _play(
         actor = model.acting(1)
         yield camera.picture()
         for _ in range(limit):
-            noise = actor.draw([generator], 1)[0] if generator else None
-            step = envs.step(actor.act(envs.observations, noise, envs.is_init)["action"], reset=False)
+            step = envs.step(actor.play(envs.observations, generator, envs.is_init), reset=False)
             beat()
             yield camera.picture()
             if step.terminated[0] or step.truncated[0]:

@@ -1,6 +1,7 @@
 """An `Update` that minimises a TorchRL loss with the optimiser that the flags name."""
 
 import functools
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -100,15 +101,27 @@ class Learner(Update):
         return needed.reshape(-1, sequence) if self._is_recurrent else needed.flatten()
 
     def step(
-        self, batch: TensorDict | Iterable[TensorDict], minibatch: int | None = None
+        self,
+        batch: TensorDict | Iterable[TensorDict],
+        minibatch: int | None = None,
+        *,
+        target_kl: float | None = None,
     ) -> dict[str, float]:
         """Update once on `batch`, or once on each `minibatch` frames of it in turn. Returns mean metrics.
 
-        Several batches, such as `passes` gives, go faster in one call than in one each.
+        Several batches, such as `passes` gives, go faster in one call than in one each. None follows a batch
+        whose `kl` passes `target_kl`.
         """
         batches = [batch] if isinstance(batch, TensorDictBase) else batch
         self._require_ranks()
-        return self._runner(self._minibatches(batches, minibatch))
+        if target_kl is None:
+            return self._runner(self._minibatches(batches, minibatch))
+        found = []
+        for own in batches:
+            found.append(self._runner(self._minibatches([own], minibatch)))
+            if found[-1]["kl"] > target_kl:
+                break
+        return {name: statistics.fmean(own[name] for own in found) for name in found[0]}
 
     def __call__(self, batch: TensorDict, minibatch: int | None = None) -> dict[str, float]:
         return self.step(batch, minibatch)

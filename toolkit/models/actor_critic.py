@@ -14,7 +14,7 @@ from toolkit.errors import InputError
 from toolkit.models.agent import Agent
 from toolkit.models.architecture import Architecture, action_scale
 from toolkit.models.decider import Tensors, with_state
-from toolkit.models.distribution import ActionDistribution, chances, choose_tensors
+from toolkit.models.distribution import FORBIDDEN, ActionDistribution, chances, choose_tensors
 from toolkit.models.networks.custom import CustomNetwork
 from toolkit.models.networks.in_numpy import NumpyLayers
 from toolkit.models.networks.siamese import GOAL, HISTORY, Siamese
@@ -22,7 +22,6 @@ from toolkit.models.networks.towers import Towers
 from toolkit.models.normalizer import Normalizer, as_networks_see, built_in_leaves
 from toolkit.spaces import MASK, Arrays, Spaces
 
-_FORBIDDEN = -1e9  # a masked action's logit; finite, so that the entropy stays so
 # A learner runs the network once and leaves the results here, so a shared trunk does not run twice.
 _OUTPUTS, _VALUE = "_outputs", "_value"
 
@@ -84,6 +83,11 @@ class ActorCritic(Agent):
     def log_prob(self, outputs: Tensor, action: Tensor) -> Tensor:
         return self.distribution(outputs).log_prob(action)
 
+    @torch.no_grad()
+    def log_prob_of(self, batch: TensorDict) -> Tensor:
+        """The log-density that it gives each `action` of `batch`. No critic runs."""
+        return self.log_prob(self.outputs(batch)[0], batch["action"])
+
     def in_numpy(self, envs: int) -> Callable[[Arrays], np.ndarray] | None:
         network = self.network
         if not isinstance(network, Towers) or network.trunk is not None or self.device.type != "cpu":
@@ -101,7 +105,7 @@ class ActorCritic(Agent):
                     self.action_middle.numpy() + self.action_reach.numpy() * values[:, logits:]
                 )
             if is_masked:
-                values[:, :logits][~observations[MASK]] = _FORBIDDEN
+                values[:, :logits][~observations[MASK]] = FORBIDDEN
             return values
 
         return outputs
@@ -124,7 +128,7 @@ class ActorCritic(Agent):
             return outputs
         logits, means = outputs.split([sum(self.spaces.choices), self.spaces.continuous], -1)
         if self.spaces.masked:
-            logits = logits.masked_fill(~inputs[MASK], _FORBIDDEN)
+            logits = logits.masked_fill(~inputs[MASK], FORBIDDEN)
         if self.architecture.squash_mean:
             means = means.tanh()
         if self.scales_actions:

@@ -1,9 +1,10 @@
 """What a run trains, saves and sends to its workers."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -12,10 +13,11 @@ from toolkit.models.actor import Actor
 from toolkit.models.decider import Decider
 from toolkit.models.deployed import Deployed
 from toolkit.models.normalizer import Normalizer
+from toolkit.parallel import Ranks
 
 
 class Agent(Decider):
-    """What acts: an `ActorCritic`, a `TensorDictAgent` or a `Team`. Workers are sent its `state_dict`."""
+    """What acts: an `ActorCritic`, a `TensorDictAgent`, a `Team` or `Players`. Workers get its weights."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -64,6 +66,13 @@ class Agent(Decider):
     def metrics(self) -> dict[str, Tensor]:
         """Numbers to log after each batch."""
         return {}
+
+
+def with_steps(parts: Mapping[str, TensorDict], ranks: Ranks | None) -> dict[str, TensorDict]:
+    """Those of several policies' batches that have a step to learn from, on any rank."""
+    steps = torch.stack([part["collector", "mask"].sum() for part in parts.values()])
+    counts = (ranks or Ranks()).sum(steps).tolist()
+    return {title: part for (title, part), count in zip(parts.items(), counts, strict=True) if count}
 
 
 def share_statistics(agents: Iterable[Agent], statistics: list[Tensor]) -> None:

@@ -54,7 +54,7 @@ def extra_output(agent: Decider, name: str, inputs: Mapping[str, Tensor]) -> Ten
     if name == "value":
         if (value := agent.value(inputs)) is None:
             raise InputError(
-                "This policy holds no critic, so it has no value. Those of sac and td3 only train it."
+                "This policy holds no critic, so it has no value. Off-policy critics only train it."
             )
         return value.squeeze(-1) if value.ndim == 3 else value.flatten()  # a team has one for each agent
     if not agent.spaces.choices:

@@ -11,6 +11,8 @@ from toolkit.spaces import Spaces
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
+FORBIDDEN = -1e9  # a masked action's logit; finite, so that the entropy stays so
+
 
 class ActionDistribution(torch.distributions.Distribution):
     """Independent categorical choices, then independent Gaussians.
@@ -109,7 +111,7 @@ def choose_tensors(spaces: Spaces, outputs: Tensor) -> Tensor:
 def chances(spaces: Spaces, outputs: Tensor, mask: Tensor | None) -> Tensor:
     """The probabilities for the logits at the start of `outputs`."""
     logits = outputs[..., : sum(spaces.choices)]
-    logits = logits if mask is None else logits.masked_fill(~mask, -1e9)
+    logits = logits if mask is None else logits.masked_fill(~mask, FORBIDDEN)
     return torch.cat([part.softmax(-1) for part in logits.split(spaces.choices, -1)], -1)
 
 

@@ -89,14 +89,13 @@ class Policy:
 
         It does not move a recurrent policy's state, so call it before `act` on the same observation. A
         `dqn` policy values its best legal action, so it needs the `mask` that `act` does. Policies of `sac`,
-        `td3`, `reinforce` and `bc` hold no critic, and refuse.
+        `csac`, `td3`, `iql`, `reinforce` and `bc` hold no critic, and refuse.
         """
         inputs = self._inputs(observation, mask, self._agent.spaces.leaves, needs_mask=False)
         return self._output("value", inputs).item()
 
     def _decide(self, rows: _Rows, inputs: Arrays, sample: bool) -> np.ndarray:
-        noise = rows.actor.draw([self._generator], len(rows.is_init))[:, 0] if sample else None
-        actions = rows.actor.act(inputs, noise, rows.is_init)["action"]
+        actions = rows.actor.play(inputs, self._generator if sample else None, rows.is_init)
         rows.is_init = np.zeros_like(rows.is_init)
         return actions
 

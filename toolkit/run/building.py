@@ -62,7 +62,7 @@ def _refuse_to_show(private: tuple[str, ...]) -> NoReturn:
     keys = " ".join(private)
     raise InputError(
         f"The policy would see {keys}, which the env means for a critic alone. Add --ignore-keys {keys}, or "
-        f"for sac --critic-keys {keys}."
+        f"for sac, csac or td3 --critic-keys {keys}."
     )
 
 

@@ -46,8 +46,7 @@ def play_episodes(
         actor = model.acting(size)
 
         def choose(envs: EnvBatch) -> np.ndarray:
-            noise = None if generator is None else actor.draw([generator], size)[:, 0]
-            return actor.act(envs.observations, noise, envs.is_init)["action"]
+            return actor.play(envs.observations, generator, envs.is_init)
 
         return choose
 

@@ -58,6 +58,11 @@ class Games(NamedTuple):
         """The same with the best of them."""
         return self.comparisons.min(1)
 
+    @property
+    def tally(self) -> dict[str, int]:
+        results = {"wins": 1, "draws": 0, "losses": -1}
+        return {name: int(np.sum(self.results == own)) for name, own in results.items()}
+
 
 def sides_of(spaces: Spaces) -> dict[str, list[int]]:
     """A game's seats. In a team, agents whose names differ only by a number, unless that is all of them."""
@@ -106,12 +111,7 @@ def _player(entrant: Entrant, size: int, seed: int) -> _Choose:
     if entrant.agent is None:
         return lambda envs: uniform_actions(envs.spaces, generator, size, envs.observations.get(MASK))
     actor = entrant.agent.acting(size)
-
-    def choose(envs: EnvBatch) -> np.ndarray:
-        noise = actor.draw([generator], size)[:, 0] if entrant.samples else None
-        return actor.act(envs.observations, noise, envs.is_init)["action"]
-
-    return choose
+    return lambda envs: actor.play(envs.observations, generator if entrant.samples else None, envs.is_init)
 
 
 def _play_out(

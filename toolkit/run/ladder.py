@@ -39,9 +39,10 @@ class Ladder:
             return play_games(own, rival, source, count, seed, usual_opening(own, rival), timeout)
 
         played, ratings = [against(Entrant())], [0.0]
-        if played[0].returns.any() and not np.ptp(played[0].returns, axis=1).any():
-            together = _summary(play_games(own, own, source, count, seed, 0, timeout))
-            return together | {"rating": together["return_mean"]}
+        if _is_paid_alike(played[0]):
+            together = play_games(own, own, source, count, seed, 0, timeout)
+            if _is_paid_alike(together) and (together.returns.any() or played[0].returns.any()):
+                return _summary(together) | {"rating": float(together.own.mean())}
         for rung in (rung for rung in self._rungs if rung["frames"] < frames):
             earlier.agent.load_state_dict(rung["weights"], strict=False)  # type: ignore[union-attr]
             played.append(against(earlier))
@@ -54,10 +55,7 @@ class Ladder:
             found = rating_beyond_luck(points, ratings)
         else:
             found = rating([own.mean() for own in points], ratings, len(points[0]))
-        results = played[0].results
-        figures = {
-            name: float(np.mean(results == own)) for name, own in (("wins", 1), ("draws", 0), ("losses", -1))
-        }
+        figures = {name: count / len(points[0]) for name, count in played[0].tally.items()}
         return _summary(played[0]) | {"rating": found} | figures
 
     def add(self, players: Players, frames: int, scores: Mapping[str, Any]) -> None:
@@ -101,7 +99,8 @@ def rating_beyond_luck(points: list[np.ndarray], rivals: list[float]) -> float:
     Where information is hidden, the policy that is hardest to exploit only draws with sound rivals, and takes
     less than others from weak ones. So a mean over the rivals would favour a policy that is easy to exploit.
     """
-    beaten, others = [], []
+    beaten: list[float] = []
+    others: list[float] = []
     for own, rival in zip(points, rivals, strict=True):
         lead, luck = own.mean() - 0.5, _LUCK * own.std() / np.sqrt(len(own))
         clear = np.sign(lead) * max(0, abs(lead) - luck)
@@ -115,6 +114,10 @@ def random_games(source: EnvSource, count: int, seed: int, timeout: float) -> di
     return as_baseline(
         _summary(games._replace(returns=games.returns.mean(1, keepdims=True), side=0 * games.side))
     )
+
+
+def _is_paid_alike(games: Games) -> bool:
+    return not np.ptp(games.returns, axis=1).any()
 
 
 def _summary(games: Games) -> dict[str, Any]:

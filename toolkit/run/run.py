@@ -167,7 +167,7 @@ class Run:
         """
         config: Any = self._config
         log = read_log(config.data, config.columns, self.env.spaces)
-        if self.env.name == NO_ENV:
+        if self.env.name == NO_ENV and not config.eval_env:
             log, self._held_out = split_episodes(log, validation)
         return log
 

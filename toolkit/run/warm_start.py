@@ -39,6 +39,8 @@ def warm_start(model: Agent, run: str, env: EnvSource, report: bool) -> None:
         return
     if isinstance(model, ActorCritic) and checkpoint["model"]["kind"] in ("actor-critic", "team"):
         _require_same_scales(model, checkpoint["model"]["architecture"], run)
+    if isinstance(model, TensorDictAgent):
+        _require_same_layer_norm(model, checkpoint["model"], run)
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in model.state_dict().items():
         layers[name.rpartition(".")[0] or name][name] = tensor
@@ -86,6 +88,16 @@ def _critics_of(checkpoint: Checkpoint) -> dict[str, Tensor]:
     if not any(str(name).startswith("value_network_params.") for name in loss):
         return {}
     return {name: own for name, own in loss.items() if name.startswith(_CRITICS) and isinstance(own, Tensor)}
+
+
+def _require_same_layer_norm(agent: TensorDictAgent, theirs: Mapping[str, Any], run: str) -> None:
+    had, has = (own.get("arguments", {}).get("layer_norm", False) for own in (theirs, agent.describe()))
+    if had != has:
+        fix = "Use its recipe, with --layer-norm" if had else "Add --no-layer-norm"
+        raise InputError(
+            f"The policy of {run} has {'a' if had else 'no'} layer norm, so its weights would act otherwise "
+            f"here. {fix}, or leave out --init-from."
+        )
 
 
 def _require_same_scales(model: ActorCritic, theirs: Mapping[str, Any], run: str) -> None:

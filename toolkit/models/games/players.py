@@ -11,17 +11,15 @@ from torch.nn import functional
 
 from toolkit.errors import InputError
 from toolkit.models.actor_critic import ActorCritic
-from toolkit.models.agent import Agent, share_statistics
+from toolkit.models.agent import Agent, share_statistics, with_steps
 from toolkit.models.architecture import Architecture
 from toolkit.models.decider import Tensors, with_state
-from toolkit.models.distribution import ActionDistribution, choose_tensors
+from toolkit.models.distribution import FORBIDDEN, ActionDistribution, choose_tensors
 from toolkit.models.games.moves import MOVES
 from toolkit.models.games.side import Side
 from toolkit.parallel import Ranks
 from toolkit.spaces.game import DRAW, SEAT, SIGNALS, GameSpaces
 from toolkit.spaces.layout import has_key
-
-_FORBIDDEN = -1e9
 
 
 class Players(Agent):
@@ -52,8 +50,7 @@ class Players(Agent):
     @classmethod
     def from_config(cls, spaces: GameSpaces, config: Any) -> "Players":
         architecture = dataclasses.replace(Architecture.from_config(config), critic=True)
-        samples = spaces.is_hidden if config.information == "auto" else config.information == "hidden"
-        return cls(spaces, architecture, config.share, config.past_games, samples)
+        return cls(spaces, architecture, config.share, config.past_games, config.is_hidden(spaces))
 
     @property
     def policies(self) -> dict[str, ActorCritic]:
@@ -81,10 +78,7 @@ class Players(Agent):
         `("collector", "mask")` is false for a rival's moves. Each seat's latest move in an env comes with a
         later batch. A policy that has no moves of its own, on all `ranks`, is left out.
         """
-        parts = self._parts(batch)
-        moves = torch.stack([part["collector", "mask"].sum() for part in parts])
-        counts = (ranks or Ranks()).sum(moves).tolist()
-        return {title: part for title, part, count in zip(self._sides, parts, counts, strict=True) if count}
+        return with_steps(dict(zip(self._sides, self._parts(batch), strict=True)), ranks)
 
     def _parts(self, batch: TensorDict) -> list[TensorDict]:
         if (moves := batch.get(MOVES, None)) is None:
@@ -106,7 +100,7 @@ class Players(Agent):
             for model, acts in [(side.model, ~is_past), (side.rival, is_past)][: 1 + bool(self.past_games)]:
                 scores, state = model.outputs(own)
                 acts = (acts & side.plays[seat])[:, None]
-                scores = functional.pad(scores, (0, outputs.shape[1] - scores.shape[1]), value=_FORBIDDEN)
+                scores = functional.pad(scores, (0, outputs.shape[1] - scores.shape[1]), value=FORBIDDEN)
                 outputs = scores.where(acts, outputs)
                 if state is not None:
                     memories = state[:, None].where(is_mover & acts[..., None], memories)

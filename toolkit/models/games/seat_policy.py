@@ -21,6 +21,8 @@ class SeatPolicy(Policy):
         self._samples = players.samples
         super().__init__(models[0], seed)
         self._policies, self._seats = [Policy(model, seed) for model in models], list(players.spaces.seats)
+        by_model = dict(zip(models, self._policies, strict=True))
+        self._of_seat = [by_model.get(players.policy_of(name), self._policies[0]) for name in self._seats]
 
     def reset(self, rows: Any = None) -> None:
         for policy in self._policies:
@@ -47,10 +49,9 @@ class SeatPolicy(Policy):
     def _whose(self, observation: Any, mask: Any, needs_mask: bool = True) -> tuple[Policy, Any, Any]:
         takes_dicts = any(own._agent.spaces.mask_in_observation for own in self._policies)
         if hasattr(observation, "legal_actions_mask"):
-            observation, mask = _of_open_spiel(observation)
-        elif (
-            not takes_dicts and isinstance(observation, Mapping) and set(observation) == {"observation", MASK}
-        ):
+            seen, mask = _of_open_spiel(observation)
+            return self._of_seat[observation.current_player()], seen, mask
+        if not takes_dicts and isinstance(observation, Mapping) and set(observation) == {"observation", MASK}:
             observation, mask = observation["observation"], observation[MASK]
         fitting = self._policies
         if len(fitting) > 1:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from toolkit.errors import InputError
 from toolkit.models.actor_critic import ActorCritic
-from toolkit.models.agent import Agent, share_statistics
+from toolkit.models.agent import Agent, share_statistics, with_steps
 from toolkit.models.architecture import Architecture
 from toolkit.models.decider import Tensors, with_state
 from toolkit.models.distribution import chances, choose_tensors
@@ -71,9 +71,7 @@ class Team(Agent):
         A policy whose agents were all absent throughout, on all `ranks`, is left out.
         """
         parts = self._parts(batch, self._shown_to_critics(batch), self._shown_to_critics(batch["next"]))
-        steps = torch.stack([part["collector", "mask"].sum() for part in parts])
-        counts = (ranks or Ranks()).sum(steps).tolist()
-        return {title: part for title, part, count in zip(self._titles, parts, counts, strict=True) if count}
+        return with_steps(dict(zip(self._titles, parts, strict=True)), ranks)
 
     def decide(self, inputs: _Tensors, sample: bool) -> Tensors:
         outputs, state = self._outputs(inputs)
