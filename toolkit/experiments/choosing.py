@@ -44,7 +44,7 @@ def choose(source: EnvSource, given: Mapping[str, Any], time_a_step: Callable[[]
     """The env is stepped only if nothing else decides, because it may be a robot."""
     spaces = source.spaces
     if source.game:
-        return Choice("selfplay", f"the env is a game in which {len(source.game.seats)} players take turns")
+        return Choice("selfplay", f"the env is a game of {len(source.game.seats)} players, played in turns")
     if isinstance(spaces, TeamSpaces):
         return Choice("mappo", f"the env has {len(spaces.agents)} agents")
     if not _suits_csac(spaces):
