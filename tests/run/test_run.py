@@ -34,8 +34,8 @@ def at_update(monkeypatch, number, action):
     """Calls `action(learner)` after the learner's `number`th step. There is one to a batch."""
     step, count = Learner.step, itertools.count(1)
 
-    def patched(self, *arguments):
-        metrics = step(self, *arguments)
+    def patched(self, *arguments, **options):
+        metrics = step(self, *arguments, **options)
         if next(count) == number:
             action(self)
         return metrics
